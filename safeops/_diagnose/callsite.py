@@ -1,0 +1,50 @@
+"""Find the user's line on the Python stack."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+_DIAGNOSE = os.path.dirname(__file__) + os.sep
+_SAFEOPS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_SAFEOPS, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
+
+
+class Callsite(NamedTuple):
+    """A line of the user's code, and the public safeops function that it called, if any."""
+
+    file: str
+    line: int
+    function: str | None
+
+
+@functools.cache
+def is_user_file(file: str) -> bool:
+    """Whether `file` is part of neither torch nor safeops."""
+    return not file.startswith(_LIBRARIES)
+
+
+def _is_public_operator(code: CodeType) -> bool:
+    if not code.co_filename.startswith(_SAFEOPS) or code.co_filename.startswith(_DIAGNOSE):
+        return False
+    public = vars(sys.modules["safeops"]).get(code.co_name)
+    return public is not None and getattr(inspect.unwrap(public), "__code__", None) is code
+
+
+def find_callsite(start: FrameType | None = None) -> Callsite:
+    """The innermost line outside torch and safeops, looking outwards from `start` or the caller.
+
+    Where one safeops function calls another, `function` is the one that the user's line called.
+    """
+    frame = start or sys._getframe(1)
+    function = None
+    while frame.f_back is not None and not is_user_file(frame.f_code.co_filename):
+        if _is_public_operator(frame.f_code):
+            function = frame.f_code.co_name
+        frame = frame.f_back
+    return Callsite(frame.f_code.co_filename, frame.f_lineno, function)
