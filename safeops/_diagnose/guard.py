@@ -1,0 +1,127 @@
+"""Stop a training run at the step that would damage the weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .callsite import find_callsite
+from .explain import check_step, checked_loss, explain_with_limit
+from .leaves import Leaves
+from .report import Report
+from .state import RandomState
+from .torch_internals import norms
+from .values import float_parts, has_bad_elements
+
+
+class NonFiniteError(FloatingPointError):
+    """Raised by `guard` when the loss, a gradient or a gradient's square is not finite.
+
+    Attributes:
+        report: The cause, as `explain` reports it.
+    """
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def guard(step: Callable[[], Tensor]) -> Tensor:
+    """Run a step and its backward pass, and raise before the optimizer can use a bad gradient.
+
+    Use it in place of `loss = step(); loss.backward()`. It checks the loss, every gradient and
+    every gradient's square, which Adam keeps. Only if one is not finite does it run `step` again,
+    with the same random numbers, to find the cause.
+
+    Args:
+        step: Takes no arguments and returns the loss. It must be repeatable: draw the batch
+            outside it.
+
+    Returns:
+        The loss.
+
+    Raises:
+        NonFiniteError: With the cause in its `report`. The gradients stay as `backward` left
+            them, so clear them before you go on.
+
+    Example:
+        >>> import torch, safeops as so
+        >>> x = torch.tensor([4.0, 0.0], requires_grad=True)
+        >>> try:
+        ...     so.guard(lambda: x.sqrt().sum())
+        ... except so.NonFiniteError as error:
+        ...     print(error.report.op, error.report.phase)
+        sqrt backward
+    """
+    check_step("guard", step)
+    random_state = RandomState()
+    loss = checked_loss("guard", step())
+    if not loss.requires_grad:
+        raise ValueError(
+            "guard: step returned a loss that doesn't require grad. Call guard outside "
+            "torch.no_grad(), and don't detach the loss."
+        )
+    leaves = Leaves([loss])
+    loss.backward()
+    with torch.no_grad():
+        limit = _exceeded_limit(float_parts([loss]), float_parts(leaves.gradients()))
+    if limit is None:
+        return loss
+
+    after_step = RandomState()
+    random_state.restore()
+    try:
+        report = explain_with_limit(step, limit)
+    finally:
+        after_step.restore()
+    raise NonFiniteError(_not_reproduced(loss, limit) if report.ok else report)
+
+
+def _square_limit(dtype: torch.dtype) -> float:
+    return math.sqrt(torch.finfo(dtype).max)
+
+
+def _exceeded_limit(loss: list[Tensor], gradients: list[Tensor]) -> float | None:
+    """None if all is well; inf for a NaN or inf; else the bound that a gradient is above."""
+    if any(has_bad_elements(part) for part in loss):
+        return math.inf
+    groups: defaultdict[Any, list[Tensor]] = defaultdict(list)
+    for gradient in gradients:
+        groups[gradient.device, gradient.dtype].append(gradient)
+    # No element is above its tensor's norm, so one number clears a whole group.
+    suspects = [
+        gradient
+        for (_, dtype), group in groups.items()
+        if not torch.stack(norms(group)).max().item() < _square_limit(dtype) / 2
+        for gradient in group
+    ]
+    if any(has_bad_elements(gradient) for gradient in suspects):
+        return math.inf
+    too_large = (g for g in suspects if has_bad_elements(g, _square_limit(g.dtype)))
+    return min((_square_limit(gradient.dtype) for gradient in too_large), default=None)
+
+
+def _not_reproduced(loss: Tensor, limit: float) -> Report:
+    in_loss = not math.isfinite(loss.item())
+    what = "the loss" if in_loss else "a gradient" if limit == math.inf else "a gradient's square"
+    suggestion = "make sure that step is repeatable, and try safeops.explain on it"
+    if not in_loss:
+        suggestion = f"clear old gradients with torch.optim.Optimizer.zero_grad; {suggestion}"
+    file, line, _ = find_callsite()
+    return Report(
+        ok=False,
+        phase="forward" if in_loss else "backward",
+        file=file,
+        line=line,
+        suggestion=suggestion,
+        _text=(
+            f"{what} is not finite, but a replay of the step was fine\n"
+            f"  at {file}:{line}\n"
+            "  the fault may lie in accumulated gradients, on another rank or in compiled code,\n"
+            "  or step may draw a new batch or use a generator of its own\n"
+            f"  fix: {suggestion}"
+        ),
+    )

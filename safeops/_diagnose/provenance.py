@@ -1,0 +1,198 @@
+"""Follow each NaN and inf from where it appears, through every operator of a step."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from . import evidence
+from .attribution import Attribution
+from .ledger import HugeInput, Ledger, Origin, Record
+from .operation import Operation
+from .sites import Sites
+from .torch_internals import running_node, strided_parts
+from .values import (
+    as_floats,
+    bad_elements,
+    fills_storage,
+    first_index,
+    float_parts,
+    has_bad_elements,
+    magnitude,
+    tensors_in,
+)
+
+# From here on, an input is worth mentioning when something computed from it overflows.
+_HUGE = 1e4
+# Each origin in a tensor costs a rerun, so a line in a long loop stops getting new ones.
+_ORIGINS_PER_SITE = 4
+_READERS_KEPT = 3
+
+
+class Provenance:
+    def __init__(self, ledger: Ledger, sites: Sites) -> None:
+        self.latest: Origin | None = None  # of the last bad value that was read or written
+        self._ledger, self._sites = ledger, sites
+        self._by_site: defaultdict[object, list[Origin]] = defaultdict(list)
+
+    def origins_of(self, tensors: list[Tensor]) -> list[Origin]:
+        """The origins of the bad elements in `tensors`, the earliest real fault first."""
+        found: set[Origin] = set()
+        for part in float_parts(tensors):
+            if has_bad_elements(part, self._ledger.limit):
+                # Checking again also catches what was written behind the dispatcher's back.
+                self.check_input(part, self._ledger.record_of(part), "step")
+                found.update(self._ledger.origins_in(part))
+        return sorted(found, key=lambda origin: (origin.is_deliberate, origin.number))
+
+    def check_input(self, tensor: Tensor, record: Record, kernel: str) -> None:
+        """Give an origin to the bad elements of a tensor that no operator of the step has made."""
+        if (values := as_floats(tensor)) is None:
+            return
+        whole = as_floats(record.whole) if record.whole is not None else None
+        if whole is None or whole.dtype != values.dtype or whole.numel() < values.numel():
+            whole = values
+        largest = magnitude(values)
+        if not math.isfinite(largest) or largest > self._ledger.limit:
+            self._add_input_origins(values, whole, kernel)
+            largest = magnitude(values.nan_to_num(0.0, 0.0, 0.0))
+        if largest >= _HUGE and record.huge_input is None:
+            name = self._sites.name_of(tensor) or "an input"
+            record.huge_input = HugeInput(largest, f"{name} has {evidence.largest_values(whole)}")
+        record.is_checked = record.is_checked or fills_storage(values)
+
+    def note_read(self, record: Record, op: str) -> None:
+        if isinstance(origin := record.blame, Origin) and not origin.is_deliberate:
+            self.latest = origin
+            if len(origin.readers) < _READERS_KEPT and running_node() is None:
+                origin.readers.append(op)
+
+    def check_outputs(
+        self, operation: Operation, outputs: list[Tensor], read: list[Record]
+    ) -> None:
+        """Give an origin, old or new, to every bad element that `operation` has just written."""
+        ledger = self._ledger
+        parts = float_parts(outputs)
+        huge = max((record.huge_input for record in read if record.huge_input), default=None)
+        if huge:
+            for part in parts:
+                if not magnitude(part) < _HUGE:
+                    ledger.record_of(part).huge_input = huge
+        if not any(has_bad_elements(part, ledger.limit) for part in parts):
+            return
+        attribution = Attribution(operation, parts, ledger)
+        for part, shares in zip(parts, attribution.shares, strict=True):
+            masks = {origin: mask for origin, mask in shares.items() if origin}
+            if (made := shares.get(None)) is not None:
+                if operation.has_constant(math.isinf):
+                    constant = made & part.isinf()
+                    made = made ^ constant
+                    if constant.any():
+                        masks[self._constant(operation, part, constant)] = constant
+                if made.any():
+                    fault = self._fault(operation, part, made, attribution, read, huge)
+                    masks[fault] = masks[fault] | made if fault in masks else made
+            if masks:
+                ledger.assign(part, masks)
+
+    def _add(self, origin: Origin) -> Origin:
+        site = origin.site
+        key = (site.phase, site.op, site.callsite, id(site.module), origin.is_deliberate)
+        earlier = self._by_site[key]
+        # Inputs that meet at one line are different tensors, and must keep their own names.
+        if len(earlier) < _ORIGINS_PER_SITE or site.phase == "input":
+            earlier.append(self._ledger.add(origin))
+        if not origin.is_deliberate:
+            self.latest = earlier[-1]
+        return earlier[-1]
+
+    def _add_input_origins(self, values: Tensor, whole: Tensor, kernel: str) -> None:
+        ledger = self._ledger
+        masks = ledger.origins_in(values)
+        new = bad_elements(values, ledger.limit)
+        for mask in masks.values():
+            new &= ~mask
+        site = self._sites.current(kernel)._replace(phase="input", operands=None)
+        name = self._sites.name_of(values) or "an input tensor"
+        is_parameter = name.startswith("parameter")
+        nan = values.isnan()
+        added = {}
+        for mask, may_be_constant in (new & nan, False), (new & ~nan, not is_parameter):
+            if mask.any():
+                origin = Origin(site, values[first_index(mask)].item(), values.dtype, [])
+                origin.is_parameter = is_parameter
+                origin.is_deliberate = may_be_constant and _is_constant(values)
+                added[self._add(origin)] = mask
+        if added:
+            ledger.assign(values, masks | added)
+        in_whole = ledger.origins_in(whole) if added else {}
+        for origin, mask in added.items():
+            shown, mask = (whole, in_whole[origin]) if origin in in_whole else (values, mask)
+            count = evidence.count_bad(shown, mask, "element") + evidence.columns(mask)
+            origin.evidence.append(f"{name}, {evidence.layout(shown)}: {count}")
+
+    def _constant(self, operation: Operation, output: Tensor, mask: Tensor) -> Origin:
+        site = self._sites.current(operation.schema.name)
+        value = output[first_index(mask)].item()
+        lines = [f"{evidence.number(value)} is written here as a constant, and nothing removes it"]
+        return self._add(Origin(site, value, output.dtype, lines, is_deliberate=True))
+
+    def _fault(
+        self,
+        operation: Operation,
+        output: Tensor,
+        mask: Tensor,
+        attribution: Attribution,
+        read: list[Record],
+        huge: HugeInput | None,
+    ) -> Origin:
+        site = self._sites.current(operation.schema.name)
+        noun = "result" if site.phase == "forward" else "gradient"
+        value = output[first_index(mask)].item()
+        origin = Origin(site, value, output.dtype, [evidence.count_bad(output, mask, noun)])
+        origin.operand_makers = tuple(record.maker for record in read)
+        if site.callsite.function is None:  # a safeops function's intermediates mean nothing
+            _describe_operands(origin, operation, mask)
+        if attribution.constants:
+            source = attribution.constants[0]
+            file, line, _ = source.site.callsite
+            origin.evidence.append(f"the {evidence.number(source.value)} comes from {file}:{line}")
+            origin.is_overflow = False
+        if huge and origin.is_overflow:
+            origin.huge_input = huge
+            origin.evidence.append(huge.description)
+        return self._add(origin)
+
+
+def _is_constant(values: Tensor) -> bool:
+    """Whether an input is an infinite scalar or an additive mask, rather than data."""
+    if values.dim() == 0:
+        return bool(values.isinf())
+    return bool(((values == 0) | values.isneginf()).all())
+
+
+def _describe_operands(origin: Origin, operation: Operation, mask: Tensor) -> None:
+    """Add what the operator was given to the evidence, and tell an overflow from an edge."""
+    site = origin.site
+    if site.phase == "backward" and site.operands and site.operands.are_intact():
+        kernel, operands = site.kernel, site.operands
+    elif own := operation.operands():
+        kernel, operands = operation.schema.name, own
+    else:
+        origin.is_overflow = not math.isnan(origin.value)
+        return
+    parts = [part for tensor in tensors_in(operands.values) for part in strided_parts(tensor)]
+    at_fault = evidence.operands_at(operands.values, mask) if operands.are_pointwise else None
+    if at_fault:
+        origin.evidence[0] += f", from {kernel}({', '.join(map(evidence.number, at_fault))})"
+        at_edge = any(abs(value) in (0, 1) for value in at_fault)
+    else:
+        at_edge = any(not part.numel() for part in parts)
+        if parts:
+            origin.evidence.append(f"given {'; '.join(map(evidence.summary, parts[:3]))}")
+    # Where only a sum overflows, inf - inf can make the result NaN.
+    sums_overflowed = not at_fault and any(
+        magnitude(part) > math.sqrt(torch.finfo(part.dtype).max) for part in float_parts(parts)
+    )
+    origin.is_overflow = not at_edge and (not math.isnan(origin.value) or sums_overflowed)

@@ -1,0 +1,85 @@
+"""Save and restore what a step changes."""
+
+import random
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .torch_internals import own_buffers
+
+
+class RandomState:
+    """The present state of the global generators of torch, Python and NumPy."""
+
+    def __init__(self) -> None:
+        self._setters: list[Callable[[], object]] = [
+            partial(torch.set_rng_state, torch.get_rng_state()),
+            partial(random.setstate, random.getstate()),
+        ]
+        if numpy_random := sys.modules.get("numpy.random"):
+            state = numpy_random.get_state(legacy=False)
+            self._setters.append(partial(numpy_random.set_state, state))
+        if (accelerator := torch.accelerator.current_accelerator()) is not None:
+            backend = torch.get_device_module(accelerator)
+            # Reading the state of an accelerator that is not in use would start it.
+            if getattr(backend, "is_initialized", backend.is_available)():
+                for index in range(backend.device_count()):
+                    state = backend.get_rng_state(index)
+                    self._setters.append(partial(backend.set_rng_state, state, index))
+
+    def restore(self) -> None:
+        for setter in self._setters:
+            setter()
+
+
+class Rollback(ExitStack):
+    """Is told of each change before it happens, and undoes them all on exit, last first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saved: set[object] = set()
+        self.callback(RandomState().restore)
+
+    def _is_new(self, key: object) -> bool:
+        # Ids are safe as keys, since the callbacks keep their objects alive.
+        is_new = key not in self._saved
+        self._saved.add(key)
+        return is_new
+
+    def set_gradient_aside(self, tensor: Tensor) -> None:
+        if self._is_new(id(tensor)):
+            self.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
+
+    def save_values(self, tensor: Tensor) -> None:
+        if self._is_new((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())):
+            self.callback(tensor.data.copy_, tensor.detach().clone())
+
+    def save_data(self, tensor: Tensor, replacement: Tensor) -> None:
+        """Prepare for `tensor.data = replacement`."""
+        if not torch.nn.parameter.is_lazy(tensor) and _is_update(tensor, replacement):
+            self.callback(setattr, tensor, "data", tensor.data)
+
+    def save_generator(self, generator: torch.Generator) -> None:
+        self.callback(generator.set_state, generator.get_state())
+
+    def save_buffers(self, module: torch.nn.Module) -> None:
+        """Prepare for `module.buffer = replacement`."""
+        if buffers := own_buffers(module):
+            self.callback(_rebind, buffers, dict(buffers))
+
+
+def _is_update(old: Tensor, new: Tensor) -> bool:
+    # A cache that was rebuilt in another form stays: its owner has noted the new size elsewhere.
+    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+
+
+def _rebind(buffers: dict[str, Tensor | None], saved: dict[str, Tensor | None]) -> None:
+    for name, old in saved.items():
+        new = buffers.get(name)
+        if old is not None and new is not None and new is not old and _is_update(old, new):
+            buffers[name] = old

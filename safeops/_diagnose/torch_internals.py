@@ -1,0 +1,102 @@
+"""Every private torch API that diagnosis needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
+
+flatten = _pytree.tree_flatten
+flatten_with_paths = _pytree.tree_flatten_with_path
+format_path = _pytree.keystr
+unflatten = _pytree.tree_unflatten
+without_function_modes = torch._C.DisableTorchFunction
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+norms = torch._foreach_norm
+
+# These update their running statistics, though their schemas don't say so.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every aten operator of both passes."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that this asks for imports Dynamo and slows down every operator.
+        return False
+
+
+class Schema(NamedTuple):
+    """What an operator's declaration says about it."""
+
+    name: str
+    is_aten: bool
+    is_view: bool = False
+    is_pointwise: bool = False
+    is_reduction: bool = False
+    is_random: bool = False
+    writes: tuple[tuple[int, str], ...] = ()  # position and name of each argument that it changes
+
+
+@functools.cache
+def schema_of(operator: Any) -> Schema:
+    if not isinstance(operator, torch._ops.OpOverload):
+        return Schema(operator.name(), is_aten=False)
+    name, tags = operator.overloadpacket.__name__, operator.tags
+    writes = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (name in _BATCH_NORMS and argument.name.startswith("running_"))
+    )
+    return Schema(
+        name=name.strip("_"),
+        is_aten=operator.namespace == "aten",
+        is_view=operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view",
+        is_pointwise=torch.Tag.pointwise in tags,
+        is_reduction=torch.Tag.reduction in tags or "loss" in name,
+        is_random=torch.Tag.nondeterministic_seeded in tags,
+        writes=writes,
+    )
+
+
+def strided_parts(tensor: Tensor) -> list[Tensor]:
+    """The ordinary tensors that hold the data of `tensor`, which may be sparse or a wrapper."""
+    if type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for t in inner if isinstance(t, Tensor) for part in strided_parts(t)]
+    if tensor.is_sparse:
+        return [tensor._values()]
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return []
+    return [] if tensor._is_zerotensor() else [tensor]
+
+
+def collects_gradient(tensor: Tensor) -> bool:
+    """Whether a backward pass would write to `tensor.grad`."""
+    # Asking a view for `is_leaf` can rebuild its graph, which is not safe inside an operator.
+    return not tensor._is_view() and (tensor.is_leaf or tensor.retains_grad)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows whenever `tensor` is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
