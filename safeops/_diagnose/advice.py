@@ -61,21 +61,22 @@ SINGULAR_KERNELS = frozenset(
 
 # Formulas around an overflowing exp, by the operators that its result goes into.
 _EXP_FORMULAS = {
-    ("add", "div"): "safeops.stable_sigmoid(-x) for 1 / (1 + exp(x))",
-    ("add", "reciprocal"): "safeops.stable_sigmoid(-x) for 1 / (1 + exp(x))",
-    ("add", "log"): "safeops.stable_softplus or safeops.safe_logaddexp for log(a + exp(x))",
-    ("log1p",): "safeops.stable_softplus for log1p(exp(x))",
-    ("sum", "log"): "safeops.safe_logsumexp for log(exp(x).sum())",
-    ("sum", "div"): "safeops.safe_softmax for exp(x) / exp(x).sum()",
+    ("sum", "reciprocal"): "for exp(x) / exp(x).sum(), use safeops.safe_softmax",
+    ("sum", "log"): "for log(exp(x).sum()), use safeops.safe_logsumexp",
+    ("add", "reciprocal"): "for 1 / (1 + exp(x)), use safeops.stable_sigmoid(-x)",
+    ("add", "log"): "for log(a + exp(x)), use safeops.stable_softplus or safeops.safe_logaddexp",
+    ("log1p",): "for log1p(exp(x)), use safeops.stable_softplus",
 }
-# Formulas around a division or a logarithm, by the operator that made its last operand.
+# Formulas around other operators, by the call that made the last operand.
 _OPERAND_FORMULAS = {
-    ("div", "norm"): "safeops.safe_normalize for x / x.norm()",
-    ("div", "sum"): "safeops.masked_mean for (x * mask).sum() / mask.sum()",
-    ("div", "std"): "safeops.masked_standardize for (x - x.mean()) / x.std()",
-    ("log", "softmax"): "safeops.safe_log_softmax for log(softmax(x))",
-    ("log", "sigmoid"): "safeops.stable_logsigmoid for log(sigmoid(x))",
-    ("mul", "log_softmax"): "safeops.masked_log_softmax or safeops.softmax_entropy for p * log_p",
+    ("div", "norm"): "for x / x.norm(), use safeops.safe_normalize",
+    ("div", "sum"): "for (x * mask).sum() / mask.sum(), use safeops.masked_mean",
+    ("div", "std"): "for (x - x.mean()) / x.std(), use safeops.masked_standardize",
+    ("log", "softmax"): "for log(softmax(x)), use safeops.safe_log_softmax",
+    ("log", "sigmoid"): "for log(sigmoid(x)), use safeops.stable_logsigmoid",
+    ("mul", "log_softmax"): (
+        "for p * log_p, use safeops.masked_log_softmax or safeops.softmax_entropy"
+    ),
 }
 
 _BAD_DATA = (
@@ -100,6 +101,10 @@ _OUTSIDE_DOMAIN = (
     "own with safeops.piecewise"
 )
 _CONSTANT = "leave the masked elements out with safeops.masked_sum or safeops.masked_mean"
+_WRITTEN_NAN = (
+    "this line is given NaN as a Python number: pass a finite one, or leave these elements out "
+    "with safeops.masked_mean"
+)
 _UNINITIALISED = "this memory is read before it is written: use torch.zeros"
 
 
@@ -113,6 +118,8 @@ def suggest(origin: Origin) -> str:
         return _HUGE_INPUT if math.isfinite(origin.value) else _BAD_DATA
     if "empty" in site.kernel:
         return _UNINITIALISED
+    if origin.is_written_nan:
+        return _WRITTEN_NAN
     if function := site.callsite.function:
         if origin.dtype == torch.float16 and site.phase == "backward":
             return _HALF_OVERFLOW
@@ -131,7 +138,7 @@ def suggest(origin: Origin) -> str:
         return _OUTSIDE_DOMAIN
     advice = _REPLACEMENTS[op]
     if formula := _formula_around(op, origin):
-        advice = f"use {formula}; otherwise {advice}"
+        advice += f"; {formula}"
     if "where" in origin.readers:
         advice += "; torch.where doesn't keep a NaN out of the gradient, but safeops.piecewise does"
     return advice
@@ -140,7 +147,7 @@ def suggest(origin: Origin) -> str:
 def _formula_around(op: str, origin: Origin) -> str | None:
     """The function for the whole formula that `op` appears to be a part of."""
     if op == "exp":
-        readers = tuple(origin.readers)
+        readers = tuple(reader for reader in origin.readers if reader != "div")  # as a numerator
         return _EXP_FORMULAS.get(readers[:2]) or _EXP_FORMULAS.get(readers[:1])
     if origin.site.phase != "forward" or not origin.operand_makers:
         return None

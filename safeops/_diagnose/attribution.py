@@ -4,16 +4,46 @@ No operator needs a rule of its own. The call is run again with its bad inputs r
 what is still bad is the operator's doing. Then the bad inputs go back in, one origin at a time.
 """
 
+import math
 from collections.abc import Collection
 
 from torch import Tensor
 
 from .ledger import Ledger, Origin
 from .operation import Operation
-from .values import bad_elements, float_parts
+from .values import bad_elements, fills_storage, float_parts, has_bad_elements
 
 # For one output: a mask of its elements for each origin. None stands for the operator itself.
 Shares = dict[Origin | None, Tensor]
+
+
+def sole_origin(operation: Operation, outputs: list[Tensor], ledger: Ledger) -> Origin | None:
+    """The one fault that explains everything bad in `outputs`, if that is quick to establish.
+
+    This needs no masks, and covers nearly every operator that a NaN spreads through.
+    """
+    if ledger.limit < math.inf or not operation.schema.can_rerun:
+        return None
+    sole, replacements = None, {}
+    for tensor in operation.inputs:
+        for part in float_parts([tensor]):
+            if (blame := ledger.record_of(part).blame) is None:
+                continue
+            if part is not tensor or not isinstance(blame, Origin) or sole not in (None, blame):
+                return None
+            sole = blame
+            replacements[id(tensor)] = operation.original(tensor).nan_to_num(1.0, 1.0, 1.0)
+    if sole is None or sole.is_deliberate or not all(map(fills_storage, outputs)):
+        return None
+    trial = _try_rerun(operation, replacements)
+    return sole if trial and not any(map(has_bad_elements, trial)) else None
+
+
+def _try_rerun(operation: Operation, replacements: dict[int, Tensor]) -> list[Tensor]:
+    try:
+        return float_parts(operation.rerun(replacements))
+    except RuntimeError:  # such as a Cholesky factorisation, of a matrix that is now all ones
+        return []
 
 
 class Attribution:
@@ -74,7 +104,7 @@ class Attribution:
     def _rerun(self, keeping: Collection[Origin]) -> list[Tensor]:
         """The outputs with only these origins' bad inputs; nothing if that can't be found out."""
         operation = self._operation
-        if not operation.schema.is_aten:  # may have side effects, as a collective has
+        if not operation.schema.can_rerun:
             return []
         replacements = {}
         for tensor in operation.inputs:
@@ -84,9 +114,6 @@ class Attribution:
                 for part, masks in zip(float_parts([copy]), parts, strict=True):
                     for origin in masks.keys() - keeping:
                         part.masked_fill_(masks[origin], 1.0)
-        try:
-            trial = float_parts(operation.rerun(replacements))
-        except RuntimeError:  # such as a Cholesky factorisation, of a matrix that is now all ones
-            return []
+        trial = _try_rerun(operation, replacements)
         same_shapes = [part.shape for part in trial] == [part.shape for part in self._outputs]
         return trial if same_shapes else []

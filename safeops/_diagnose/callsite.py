@@ -29,8 +29,13 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(_LIBRARIES)
 
 
+def is_operator_file(file: str) -> bool:
+    """Whether `file` is part of safeops, but not of its diagnosis."""
+    return file.startswith(_SAFEOPS) and not file.startswith(_DIAGNOSE)
+
+
 def _is_public_operator(code: CodeType) -> bool:
-    if not code.co_filename.startswith(_SAFEOPS) or code.co_filename.startswith(_DIAGNOSE):
+    if not is_operator_file(code.co_filename):
         return False
     public = vars(sys.modules["safeops"]).get(code.co_name)
     return public is not None and getattr(inspect.unwrap(public), "__code__", None) is code

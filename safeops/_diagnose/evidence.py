@@ -67,7 +67,11 @@ def summary(tensor: Tensor) -> str:
     if finite.numel():
         lowest, highest = (number(end.item()) for end in torch.aminmax(finite))
         text += f" all {lowest}" if lowest == highest else f" from {lowest} to {highest}"
-    for name, mask in ("-inf", tensor.isneginf()), ("inf", tensor.isposinf()):
+    for name, mask in (
+        ("-inf", tensor.isneginf()),
+        ("inf", tensor.isposinf()),
+        ("NaN", tensor.isnan()),
+    ):
         if mask.any():
             text += f", with {int(mask.sum())} of {name}"
     return text

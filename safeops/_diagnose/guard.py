@@ -66,8 +66,13 @@ def guard(step: Callable[[], Tensor]) -> Tensor:
         )
     leaves = Leaves([loss])
     loss.backward()
+    if not (gradients := leaves.gradients()):
+        raise RuntimeError(
+            "guard: backward left no gradient to check, as happens with FSDP or with an optimizer "
+            "that runs in a hook. Call backward() yourself, and use safeops.explain on a bad step."
+        )
     with torch.no_grad():
-        limit = _exceeded_limit(float_parts([loss]), float_parts(leaves.gradients()))
+        limit = _exceeded_limit(float_parts([loss]), float_parts(gradients))
     if limit is None:
         return loss
 

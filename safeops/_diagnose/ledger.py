@@ -27,11 +27,12 @@ class Origin:
     dtype: torch.dtype
     evidence: list[str]
     is_deliberate: bool = False  # an infinite constant, as in an attention mask
+    is_written_nan: bool = False  # came in as a Python number
     is_parameter: bool = False
     is_overflow: bool = False
     huge_input: HugeInput | None = None
     operand_makers: tuple[str, ...] = ()  # the operators that made the operands
-    readers: list[str] = field(default_factory=list)  # the first operators that it went into
+    readers: list[str] = field(default_factory=list)  # the first aten operators that it went into
     number: int = 0  # counts from 1, in order of appearance
 
 
@@ -87,15 +88,16 @@ class Ledger:
         numbers = self.numbers(tensor) * bad
         return {self._origins[n - 1]: numbers == n for n in numbers.unique().tolist() if n}
 
-    def assign(self, tensor: Tensor, masks: dict[Origin, Tensor]) -> None:
+    def assign(self, tensor: Tensor, claims: list[tuple[Origin, Tensor]]) -> None:
+        """Give each mask's elements its origin. Where masks overlap, the later one counts."""
         record = self.record_of(tensor)
-        if len(masks) == 1 and fills_storage(tensor):
-            (record.blame,) = masks
+        if len(claims) == 1 and fills_storage(tensor):
+            record.blame = claims[0][0]
             return
         # An expanded tensor can't be written to, so take one of its repeats.
         once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
         numbers = self.numbers(tensor)[once]
-        for origin, mask in masks.items():
+        for origin, mask in claims:
             numbers.masked_fill_(mask[once], origin.number)
 
     def numbers(self, tensor: Tensor) -> Tensor:

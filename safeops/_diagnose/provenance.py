@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from . import evidence
-from .attribution import Attribution
+from .attribution import Attribution, sole_origin
 from .ledger import HugeInput, Ledger, Origin, Record
 from .operation import Operation
-from .sites import Sites
+from .sites import Sites, safe_operator_arguments
 from .torch_internals import running_node, strided_parts
 from .values import (
     as_floats,
@@ -27,7 +27,7 @@ from .values import (
 _HUGE = 1e4
 # Each origin in a tensor costs a rerun, so a line in a long loop stops getting new ones.
 _ORIGINS_PER_SITE = 4
-_READERS_KEPT = 3
+_READERS_KEPT = 4
 
 
 class Provenance:
@@ -81,20 +81,38 @@ class Provenance:
                     ledger.record_of(part).huge_input = huge
         if not any(has_bad_elements(part, ledger.limit) for part in parts):
             return
+        if (sole := sole_origin(operation, parts, ledger)) and not _is_stand_in(sole):
+            for part in parts:
+                ledger.record_of(part).blame = sole
+            return
         attribution = Attribution(operation, parts, ledger)
         for part, shares in zip(parts, attribution.shares, strict=True):
-            masks = {origin: mask for origin, mask in shares.items() if origin}
+            claims = [(origin, mask) for origin, mask in shares.items() if origin]
             if (made := shares.get(None)) is not None:
-                if operation.has_constant(math.isinf):
-                    constant = made & part.isinf()
+                if operation.has_constant(math.isinf) and (constant := made & part.isinf()).any():
+                    claims.append((self._constant(operation, part, constant), constant))
                     made = made ^ constant
-                    if constant.any():
-                        masks[self._constant(operation, part, constant)] = constant
                 if made.any():
-                    fault = self._fault(operation, part, made, attribution, read, huge)
-                    masks[fault] = masks[fault] | made if fault in masks else made
-            if masks:
-                ledger.assign(part, masks)
+                    claims.append(
+                        (self._fault(operation, part, made, attribution, read, huge), made)
+                    )
+            if operation.schema.name != "scalar_tensor":  # has yet to be put in its place
+                for origin, mask in list(claims):
+                    if _is_stand_in(origin):
+                        claims += self._stood_in_for(mask)
+            if claims:
+                ledger.assign(part, claims)
+
+    def _stood_in_for(self, mask: Tensor) -> list[tuple[Origin, Tensor]]:
+        """The origins of the NaNs in a safeops operator's arguments, where they meet `mask`."""
+        claims = []
+        for argument in float_parts(safe_operator_arguments()):
+            sizes = zip(reversed(argument.shape), reversed(mask.shape), strict=False)
+            lines_up = argument.dim() <= mask.dim() and all(a in (1, b) for a, b in sizes)
+            for origin, bad in self._ledger.origins_in(argument).items():
+                nan = bad & argument.isnan()
+                claims.append((origin, mask & (nan if lines_up else nan.any()).to(mask.device)))
+        return sorted(claims, key=lambda claim: -claim[0].number)
 
     def _add(self, origin: Origin) -> Origin:
         site = origin.site
@@ -125,7 +143,7 @@ class Provenance:
                 origin.is_deliberate = may_be_constant and _is_constant(values)
                 added[self._add(origin)] = mask
         if added:
-            ledger.assign(values, masks | added)
+            ledger.assign(values, [*masks.items(), *added.items()])
         in_whole = ledger.origins_in(whole) if added else {}
         for origin, mask in added.items():
             shown, mask = (whole, in_whole[origin]) if origin in in_whole else (values, mask)
@@ -151,6 +169,7 @@ class Provenance:
         noun = "result" if site.phase == "forward" else "gradient"
         value = output[first_index(mask)].item()
         origin = Origin(site, value, output.dtype, [evidence.count_bad(output, mask, noun)])
+        origin.is_written_nan = operation.has_constant(math.isnan)
         origin.operand_makers = tuple(record.maker for record in read)
         if site.callsite.function is None:  # a safeops function's intermediates mean nothing
             _describe_operands(origin, operation, mask)
@@ -163,6 +182,11 @@ class Provenance:
             origin.huge_input = huge
             origin.evidence.append(huge.description)
         return self._add(origin)
+
+
+def _is_stand_in(origin: Origin) -> bool:
+    """Whether a safeops operator wrote this NaN to pass on one that it was given."""
+    return origin.is_written_nan and origin.site.callsite.function is not None
 
 
 def _is_constant(values: Tensor) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .callsite import Callsite, find_callsite, is_user_file
+from .callsite import Callsite, find_callsite, is_operator_file, is_user_file
 from .operation import Operands
 from .state import Rollback
 from .torch_internals import (
@@ -22,6 +22,7 @@ from .torch_internals import (
     running_node,
     strided_parts,
 )
+from .values import tensors_in
 
 _CHECKPOINT_FILE = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
@@ -154,6 +155,17 @@ class Sites:
             if id(part) not in self._paths:
                 self._paths[id(part)] = _uncompiled(path)
                 self._rollback.save_buffers(part)
+
+
+def safe_operator_arguments() -> list[Tensor]:
+    """The tensors held by the outermost frame of the safeops operator that is running."""
+    frame: FrameType | None = sys._getframe(1)
+    outermost = None
+    while frame and not is_user_file(frame.f_code.co_filename):
+        if is_operator_file(frame.f_code.co_filename):
+            outermost = frame
+        frame = frame.f_back
+    return tensors_in(outermost.f_locals.values()) if outermost else []
 
 
 def _is_installed(file: str) -> bool:

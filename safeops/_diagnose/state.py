@@ -57,7 +57,8 @@ class Rollback(ExitStack):
 
     def save_values(self, tensor: Tensor) -> None:
         if self._is_new((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())):
-            self.callback(tensor.data.copy_, tensor.detach().clone())
+            size = tensor.untyped_storage().nbytes()
+            self.callback(_write_back, tensor.data, tensor.detach().clone(), size)
 
     def save_data(self, tensor: Tensor, replacement: Tensor) -> None:
         """Prepare for `tensor.data = replacement`."""
@@ -71,6 +72,12 @@ class Rollback(ExitStack):
         """Prepare for `module.buffer = replacement`."""
         if buffers := own_buffers(module):
             self.callback(_rebind, buffers, dict(buffers))
+
+
+def _write_back(tensor: Tensor, values: Tensor, storage_size: int) -> None:
+    # FSDP frees the storage of its parameters, and writing to that would crash the process.
+    if tensor.untyped_storage().nbytes() >= storage_size:
+        tensor.copy_(values)
 
 
 def _is_update(old: Tensor, new: Tensor) -> bool:

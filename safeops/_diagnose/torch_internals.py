@@ -41,7 +41,7 @@ class Schema(NamedTuple):
     """What an operator's declaration says about it."""
 
     name: str
-    is_aten: bool
+    can_rerun: bool
     is_view: bool = False
     is_pointwise: bool = False
     is_reduction: bool = False
@@ -52,7 +52,7 @@ class Schema(NamedTuple):
 @functools.cache
 def schema_of(operator: Any) -> Schema:
     if not isinstance(operator, torch._ops.OpOverload):
-        return Schema(operator.name(), is_aten=False)
+        return Schema(operator.name(), can_rerun=False)
     name, tags = operator.overloadpacket.__name__, operator.tags
     writes = tuple(
         (position, argument.name)
@@ -62,7 +62,9 @@ def schema_of(operator: Any) -> Schema:
     )
     return Schema(
         name=name.strip("_"),
-        is_aten=operator.namespace == "aten",
+        # Other operators may have side effects, as a collective has. An RNN kernel keeps its
+        # values in an opaque workspace, where they can't be replaced.
+        can_rerun=operator.namespace == "aten" and "rnn" not in name,
         is_view=operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view",
         is_pointwise=torch.Tag.pointwise in tags,
         is_reduction=torch.Tag.reduction in tags or "loss" in name,
@@ -80,7 +82,9 @@ def strided_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor._values()]
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         return []
-    return [] if tensor._is_zerotensor() else [tensor]
+    if tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return []
+    return [tensor]
 
 
 def collects_gradient(tensor: Tensor) -> bool:

@@ -76,7 +76,6 @@ class _Kernels(DispatchMode):
         super().__init__()
         self._sites, self._rollback, self._ledger = sites, rollback, Ledger(limit)
         self.provenance = Provenance(self._ledger, sites)
-        self.checks_values = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -122,19 +121,21 @@ class _Kernels(DispatchMode):
                     record.predates_step = False  # from `torch.tensor`, not shared with NumPy
                 if record.predates_step and tensor.requires_grad and collects_gradient(tensor):
                     self._rollback.set_gradient_aside(tensor)
-                if self.checks_values and not schema.is_view:
+                if not schema.is_view:
                     if not record.is_checked:
                         self.provenance.check_input(part, record, schema.name)
                     if record.blame is not None:
-                        self.provenance.note_read(record, self._sites.call or schema.name)
+                        is_divisor = schema.name == "div" and tensor is operation.args[1]
+                        self.provenance.note_read(
+                            record, "reciprocal" if is_divisor else schema.name
+                        )
         return read
 
     def _after(self, operation: Operation, outputs: list[Tensor], read: list[Record]) -> None:
         for tensor in outputs:
             for part in strided_parts(tensor):
                 self._ledger.record_of(part, maker=self._sites.call or operation.schema.name)
-        if self.checks_values:
-            self.provenance.check_outputs(operation, outputs, read)
+        self.provenance.check_outputs(operation, outputs, read)
 
 
 def trace(run: Callable[[], list[Tensor]], result: str, limit: float = math.inf) -> Report:
@@ -160,10 +161,9 @@ def trace(run: Callable[[], list[Tensor]], result: str, limit: float = math.inf)
                     outputs = run()
                 with torch.no_grad():
                     in_outputs = provenance.origins_of(outputs) if limit == math.inf else []
-                # Other ranks may be waiting in the backward pass, so it runs even with no need.
-                kernels.checks_values = not in_outputs
-                with calls, kernels:
-                    gradients = _gradients(outputs, rollback)
+                if not in_outputs or _other_ranks_may_wait():
+                    with calls, kernels:
+                        gradients = _gradients(outputs, rollback)
             except Exception as error:
                 if provenance.latest:
                     seen = report_on(provenance.latest, sites, reaches=None)
@@ -178,6 +178,11 @@ def trace(run: Callable[[], list[Tensor]], result: str, limit: float = math.inf)
         return Report(ok=True, _text=f"No NaN or inf reaches {result} or a gradient.")
 
 
+def _other_ranks_may_wait() -> bool:
+    """Whether the backward pass may hold a collective, and so has to run in any case."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _gradients(outputs: list[Tensor], rollback: Rollback) -> list[Tensor]:
     outputs = [output for output in outputs if output.requires_grad]
     leaves = Leaves(outputs)
@@ -186,9 +191,7 @@ def _gradients(outputs: list[Tensor], rollback: Rollback) -> list[Tensor]:
     for leaf in leaves:
         rollback.set_gradient_aside(leaf)
     # Passing gradients of ones instead would import SymPy, which takes longer than an audit.
-    totals = [
-        (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).sum() for x in outputs
-    ]
+    totals = [(x.real + x.imag if x.is_complex() else x).sum() for x in outputs]
     # The graph is retained because part of it may have been built before the step.
     if not leaves.is_complete:
         torch.autograd.backward(totals, retain_graph=True)

@@ -107,6 +107,15 @@ def softplus_by_hand(mended):
     return (so.stable_softplus(x) if mended else torch.log(1 + x.exp())).sum()  # cause
 
 
+@case("exp", "forward", "safeops.safe_softmax")
+def softmax_by_hand(mended):
+    x = leaf(0.0, 100.0)
+    if mended:
+        return so.safe_softmax(x, 0)[1]
+    powers = x.exp()  # cause
+    return (powers / powers.sum())[1]
+
+
 @case("acos", "backward", "safeops.safe_acos", "1 of 2 gradients is inf, at [1], from acos(1)")
 def acos_of_one(mended):
     x = leaf(0.5, 1.0)

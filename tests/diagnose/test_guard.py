@@ -158,6 +158,13 @@ def test_a_loss_without_a_graph_is_refused():
         so.guard(leaf(1.0).sqrt)
 
 
+def test_it_says_so_when_it_cannot_see_the_gradients():
+    x = leaf(0.0)
+    x.register_post_accumulate_grad_hook(lambda x: setattr(x, "grad", None))
+    with pytest.raises(RuntimeError, match="no gradient to check"):
+        so.guard(x.sqrt)
+
+
 def test_guard_and_audit_do_not_import_dynamo():
     program = (
         "import sys, torch, safeops as so\n"

@@ -86,6 +86,17 @@ def test_inputs_that_the_step_changes_are_put_back():
     assert x.tolist() == [4.0, -1.0]
 
 
+def test_a_storage_that_the_step_frees_is_left_alone():
+    scratch, x = torch.zeros(1000), leaf(1.0)
+
+    def step():
+        scratch.add_(1).untyped_storage().resize_(0)
+        return x.sqrt()
+
+    assert so.explain(step).ok
+    assert scratch.untyped_storage().nbytes() == 0
+
+
 def test_a_graph_built_before_the_step_can_still_be_used():
     x = leaf(0.0, 4.0)
     root = x.sqrt()

@@ -258,6 +258,23 @@ def test_a_function_transform():
     assert_blames(report, "sqrt", "backward")
 
 
+def test_an_input_is_named_inside_a_function_transform():
+    x = leaf([1.0], [nan])
+    assert "tensor 'x'" in str(so.explain(lambda: torch.vmap(lambda row: row * 2)(x).sum()))
+
+
+def test_nan_data_in_an_lstm_is_found_though_its_sequence_is_unused():
+    lstm, x = nn.LSTM(3, 4, num_layers=2), torch.randn(5, 2, 3)
+    x[3, 1, 2] = nan
+    assert_blames(so.explain(lambda: lstm(x)[0][:, 0].sum()), "lstm", "input")  # cause
+
+
+def test_a_nan_that_is_written_as_a_number():
+    report = so.explain(lambda: leaf(1.0).masked_fill(torch.tensor(True), nan))  # cause
+    assert_blames(report, "masked_fill", "forward")
+    assert "Python number" in report.suggestion
+
+
 def test_a_tensor_subclass():
     x = TwoTensor(torch.ones(2), -torch.ones(2)).requires_grad_()
     assert_blames(so.explain(lambda: x.sqrt().sum()), "sqrt", "forward")  # cause
@@ -304,6 +321,14 @@ class TestSafeOperators:
         def step():
             x = leaf(1.0, -1.0, 4.0).log()  # cause
             return operator(x).sum()
+
+        assert_blames(so.explain(step), "log", "forward")
+
+    def test_two_nans_that_pass_through_stay_apart(self):
+        def step():
+            harmless = leaf(-1.0, 1.0).sqrt()
+            real = leaf(1.0, -1.0).log()  # cause
+            return so.safe_pow(harmless + real, 0)[1]
 
         assert_blames(so.explain(step), "log", "forward")
 
