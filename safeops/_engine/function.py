@@ -1,0 +1,152 @@
+"""The autograd Functions of an operator, which choose the path for each pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import careful, compat, fusion, kernels, observers, shortcut
+from .operator import Operands, Operator
+
+
+def apply(op: Operator, operands: Operands) -> Tensor:
+    """Runs an operator on checked, promoted operands."""
+    eager, transformable = _functions(type(op))
+    if not compat.are_ordinary(operands):
+        return transformable(op, *operands)
+    if torch.is_grad_enabled():
+        return eager(op, *operands)
+    return _forward(op, operands, ordinary=True)[0]
+
+
+def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, Any]:
+    """The result, and what the fused backward needs if this pass was fused."""
+    if observers.active:
+        observers.notify(op, operands)
+    if ordinary and fusion.enabled and (plan := kernels.plan_for(op, operands)):
+        result, statistics = plan.forward(operands)
+        return result, (plan, statistics)
+    if ordinary and _has_shortcut(op, operands):
+        return _drop_axes(op, shortcut.value(op, operands)), None
+    return _drop_axes(op, careful.value(op, operands)[0]), None
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if compat.autocast_is_on():
+        with compat.autocast_off():
+            return _gradients(ctx, grad)
+    return _gradients(ctx, grad)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    op, operands, needed = ctx.op, ctx.saved_tensors, ctx.needs_input_grad
+    wanted = tuple([wrt for wrt in range(len(op.arguments)) if needed[wrt + 1]])
+    if torch.is_grad_enabled() or not compat.are_ordinary((grad, *operands)):
+        smooth = torch.is_grad_enabled() or compat.forward_mode_is_active()
+        found = careful.gradients(op, wanted, _restore_axes(op, grad), operands, smooth=smooth)
+    elif ctx.fused and (fused := ctx.fused[0].backward(wanted, grad, operands, ctx.fused[1])):
+        found = fused
+    elif _has_shortcut(op, operands):
+        found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands)
+    else:
+        found = careful.gradients(op, wanted, _restore_axes(op, grad), operands)
+    results: list[Tensor | None] = [None] * len(needed)
+    for wrt, gradient in zip(wanted, found, strict=True):
+        results[wrt + 1] = gradient
+    return tuple(results)
+
+
+def _has_shortcut(op: Operator, operands: Operands) -> bool:
+    # Ranks that mended different elements would disagree on the number of collectives.
+    if op.group is not None or not operands[0].is_cpu:
+        return False
+    return all([x is None or x.numel() for x in operands])  # noqa: C419 (a list is faster)
+
+
+def _drop_axes(op: Operator, result: Tensor) -> Tensor:
+    if not (dropped := op.dropped):
+        return result
+    shape = [size for dim, size in enumerate(result.shape, -result.ndim) if dim not in dropped]
+    if type(result) is Tensor:
+        return compat.untracked_view(result, shape)
+    return result.reshape(shape).clone()
+
+
+def _kept_shape(op: Operator, shape: Sequence[int]) -> list[int]:
+    kept = list(shape)
+    for dim in sorted(op.dropped, reverse=True):
+        kept.insert(len(kept) + 1 + dim, 1)
+    return kept
+
+
+def _restore_axes(op: Operator, grad: Tensor) -> Tensor:
+    return grad.reshape(_kept_shape(op, grad.shape)) if op.dropped else grad
+
+
+class _Eager(torch.autograd.Function):
+    """For ordinary tensors. Its old-style `forward` is several times cheaper to call."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Operator, *operands: Any) -> Tensor:
+        # Statistics stay off the saved list, which a checkpoint's replay must match on any path.
+        result, ctx.fused = _forward(op, operands, ordinary=True)
+        ctx.op = op
+        ctx.save_for_backward(*operands)
+        return result
+
+    backward = staticmethod(_backward)
+
+
+class _Transformable(torch.autograd.Function):
+    """For everything else: `torch.func`, forward mode, tracing and tensor subclasses."""
+
+    @staticmethod
+    def forward(op: Operator, *operands: Any) -> Tensor:
+        return _forward(op, operands, ordinary=False)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, *operands = inputs
+        ctx.fused, ctx.shape = None, output.shape
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.needs_input_grad) if grad is None else _backward(ctx, grad)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+        op = ctx.op
+        with compat.inside_jvp():
+            primals = [x if x is None else forward_ad.unpack_dual(x)[0] for x in ctx.saved_tensors]
+            shape = _kept_shape(op, ctx.shape)
+            tangent = careful.tangent(op, tangents[: len(op.arguments)], shape, primals)
+            return tangent.expand(shape).reshape(ctx.shape).clone()
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], op: Operator, *operands: Any) -> Any:
+        # Formulas count axes from the end, so a batch is one more axis in front.
+        pairs = list(zip(operands, in_dims[1:], strict=True))
+        rank = max(x.ndim - (dim is not None) for x, dim in pairs if x is not None)
+        batched = []
+        for x, dim in pairs:
+            if x is not None and (dim is not None or not op.takes_numbers):
+                x = x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+                x = x[(slice(None), *[None] * (rank + 1 - x.ndim))]
+            batched.append(x)
+        return apply(op, batched), 0
+
+
+@functools.cache
+def _functions(definition: type) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """Both Functions under the operator's name, which is how `grad_fn` shows it."""
+    eager: Any = type(definition.__name__, (_Eager,), {})
+    transformable: Any = type(definition.__name__, (_Transformable,), {})
+    return compat.bare_apply(eager), transformable.apply
