@@ -1,0 +1,131 @@
+"""The loss between square roots, which suits counts and photon noise."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import clamp_finite, is_nan, product
+from .._engine.dtypes import SMALLEST_NORMAL, has_headroom, widen
+from .._engine.quick import where_positive
+from .._ops.roots import root
+from .pointwise import PointwiseLoss, Reduction, run_loss
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def _root_difference(x: Tensor, y: Tensor) -> Tensor:
+    """sqrt(x) - sqrt(y) as (x - y) / (sqrt(x) + sqrt(y)), which doesn't cancel."""
+    total = root(x) + root(y)
+    gap = torch.where(x <= 0, 0, x) - torch.where(y <= 0, 0, y)
+    return gap / torch.where((total == 0) | (total == math.inf), 1, total)
+
+
+class SqrtDiffLoss(PointwiseLoss):
+    quartic: float
+    max_slope: float | None
+
+    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        d = widen(_root_difference(x, y))
+        square = weight * d * d
+        return (
+            square
+            + self.quartic * clamp_finite(square) * clamp_finite(d * d)
+            - (weight * x.clamp_max(0))
+        )
+
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        own, other = (clamp_finite(x), clamp_finite(y))[:: -1 if wrt else 1]
+        d, own_root = _root_difference(own, other), torch.where(own <= 0, 1, root(own))
+        scale = grad if self.max_slope is None else torch.ones_like(grad)
+        if has_headroom(d):
+            result = product(scale, d, 1 + 2 * self.quartic * widen(d).square(), over=(own_root,))
+        else:
+            cubic = product(scale, d, d, d, 2 * self.quartic * torch.ones_like(d), over=(own_root,))
+            result = product(scale, d, over=(own_root,)) + cubic
+        if wrt == 0:
+            result = torch.where((x <= 0) & ~is_nan(y), -scale, result)
+        if self.max_slope is None:
+            return result
+        return grad * result.clamp(-self.max_slope, self.max_slope)
+
+    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
+        return y <= 0 if wrt else (x == 0) & (y <= 0)
+
+    def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x < 0) | (y < 0)
+
+    def quick_difference(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """`_root_difference`, and the root of x."""
+        x, y = torch.broadcast_tensors(x.relu(), y.relu())
+        x_root = x.sqrt()
+        total = y.sqrt().add_(x_root).clamp_min_(SMALLEST_NORMAL[x.dtype])
+        return (x - y).div_(total), x_root
+
+    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
+        square = self.quick_difference(x, y)[0].square_()
+        if self.quartic:
+            square.addcmul_(square, square, value=self.quartic)
+        return square.sub_(x.clamp_max(0))
+
+    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        own, other = (y, x) if wrt else (x, y)
+        d, own_root = self.quick_difference(own, other)
+        slope = d / own_root
+        if self.quartic:
+            slope.addcmul_(slope, d.square_(), value=2 * self.quartic)
+        slope = where_positive(own, slope, 0.0 if wrt else -1.0)
+        if wrt == 0:
+            # Adding 0 times the target keeps its NaN.
+            slope = where_positive(x.abs().add_(y.relu()), slope).add_(y, alpha=0)
+        if self.max_slope is not None:
+            slope.clamp_(-self.max_slope, self.max_slope)
+        return slope.mul_(grad)
+
+
+def sqrt_diff_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    quartic: float = 0.0,
+    max_slope: float | None = None,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``d**2 + quartic * d**4`` for ``d = sqrt(input) - sqrt(target)``.
+
+    Written out, it is NaN for a label just below 0, has slope inf at a prediction of 0, and loses
+    its digits where prediction and target are close.
+
+    >>> prediction, label = torch.tensor([0.25, 1.0]), torch.tensor([-1e-4, 1.0])
+    >>> (prediction.sqrt() - label.sqrt()).square().mean()
+    tensor(nan)
+    >>> so.sqrt_diff_loss(prediction, label)
+    tensor(0.1250)
+
+    Args:
+        input: The predictions.
+        target: The labels, which broadcast to the input's shape.
+        quartic: The weight of the fourth power.
+        max_slope: Caps each term's slope, which grows without bound as a prediction nears 0.
+            The value doesn't change.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        A target at or below 0 counts as 0 and has gradient 0. A negative input scores as 0 does,
+        plus ``abs(input)``, so the slope at and below 0 is -1 and leads back. It is 0 where the
+        input is 0 and the target is at or below 0. A mean of nothing is 0.
+    """
+    options = (
+        check.number("sqrt_diff_loss", "quartic", quartic, at_least=0),
+        check.optional_number("sqrt_diff_loss", "max_slope", max_slope, above=0),
+    )
+    return run_loss(SqrtDiffLoss, options, input, target, reduction, mask, group)

@@ -1,0 +1,66 @@
+"""Square roots."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.call import run
+from .._engine.elementwise import Elementwise
+from .._engine.quick import where_positive
+
+
+def root(x: Tensor) -> Tensor:
+    """The square root, and 0 with all derivatives 0 at and below 0."""
+    return torch.where(x <= 0, 0, torch.where(x <= 0, 1, x).sqrt())
+
+
+class SafeSqrt(Elementwise):
+    max_slope: float | None
+
+    def value(self, x: Tensor) -> Tensor:
+        return x.clamp_min(0).sqrt()
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        if self.max_slope is None:
+            return grad / (2 * x.sqrt())
+        capped = 2 * self.value(x) * self.max_slope <= 1
+        return torch.where(capped, grad * self.max_slope, grad / (2 * root(x.where(~capped, 1))))
+
+    def flat(self, wrt: int, x: Tensor) -> Tensor | None:
+        return x <= 0 if self.max_slope is None else None
+
+    def outside(self, x: Tensor) -> Tensor:
+        return x < 0
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        return x.relu().sqrt_()
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        twice = self.quick_value(x)
+        twice.add_(twice)
+        if self.max_slope is None:
+            return where_positive(x, torch.div(grad, twice, out=twice))
+        return twice.reciprocal_().clamp_max_(self.max_slope).mul_(grad)
+
+
+def safe_sqrt(input: Tensor, *, max_slope: float | None = None) -> Tensor:
+    """The square root, with a finite gradient at 0 and no NaN below it.
+
+    ``torch.sqrt`` has slope inf at 0, and is NaN for a number that rounding left just below 0.
+
+    >>> x = torch.tensor([4.0, 0.0, -1e-9], requires_grad=True)
+    >>> torch.autograd.grad(torch.sqrt(x).sum(), x)
+    (tensor([0.2500,    inf,    nan]),)
+    >>> torch.autograd.grad(so.safe_sqrt(x).sum(), x)
+    (tensor([0.2500, 0.0000, 0.0000]),)
+
+    Args:
+        input: The numbers to take the root of.
+        max_slope: Caps the slope, which grows without bound near 0. The value doesn't change.
+
+    Edges:
+        At and below 0 the value is 0, and the slope is 0, or ``max_slope`` if that is given.
+    """
+    return run(SafeSqrt(check.optional_number("safe_sqrt", "max_slope", max_slope, above=0)), input)
