@@ -1,0 +1,61 @@
+"""Fixtures that run a test for every record, dtype, path and device.
+
+- `spec`: every record, or those that pass the test's `specs` marker.
+- `dtype`: the four float types.
+- `path`: "plain" and "fused"; it sets fusion itself.
+- `device`: the CPU, and CUDA where there is one.
+"""
+
+import zlib
+
+import pytest
+import torch
+
+import safeops as so
+
+from .floats import DTYPES
+from .specs import SPECS
+
+
+def pytest_generate_tests(metafunc):
+    if "spec" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("specs")
+        chosen = [spec for spec in SPECS if marker is None or marker.kwargs["where"](spec)]
+        # A record's tests share a worker, which then loads its kernels once.
+        params = [pytest.param(s, id=s.id, marks=pytest.mark.xdist_group(s.id)) for s in chosen]
+        metafunc.parametrize("spec", params)
+    if "device" in metafunc.fixturenames:
+        given = metafunc.config.getoption("--device")
+        devices = [given] if given else ["cpu", *["cuda"] * torch.cuda.is_available()]
+        metafunc.parametrize("device", devices)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-kernels"):
+        items[:] = [item for item in items if not _is_extra_kernel(item)]
+
+
+def _is_extra_kernel(item):
+    """Each kernel compiles for over a second, so by default the dtypes take turns."""
+    params = getattr(getattr(item, "callspec", None), "params", {})
+    if params.get("path") != "fused" or "spec" not in params or "dtype" not in params:
+        return False
+    return params["dtype"] not in fused_dtypes(params["spec"])
+
+
+def fused_dtypes(spec):
+    if spec.core:
+        return DTYPES
+    others = [dtype for dtype in DTYPES if dtype != torch.float32]
+    return torch.float32, others[zlib.crc32(spec.id.encode()) % len(others)]
+
+
+@pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["plain", "fused"])
+def path(request):
+    with so.set_fusion("on" if request.param == "fused" else "off"):
+        yield request.param

@@ -1,0 +1,104 @@
+"""Rule 7: dtypes, devices, shapes and strides work as in torch."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..floats import assert_identical, is_half
+
+
+def test_the_result_is_a_named_node_of_the_inputs_dtype(spec, dtype, path, device):
+    inputs, extras = spec.ordinary(dtype, device)
+    value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
+    assert (value.dtype, value.device) == (dtype, inputs[0].device)
+    assert value.grad_fn.name() == (spec.node or spec.name.title().replace("_", "")) + "Backward"
+
+
+def test_half_types_round_once(spec, device):
+    for dtype in (torch.float16, torch.bfloat16):
+        inputs, extras = spec.ordinary(dtype, device)
+        value, gradients = spec.evaluate(inputs, extras, 0.5)
+        exact_value, exact_gradients = spec.evaluate([x.float() for x in inputs], extras, 0.5)
+        assert_identical(
+            [value, *gradients], [x.to(dtype) for x in (exact_value, *exact_gradients)]
+        )
+
+
+def test_integers_give_the_default_dtype(spec, device):
+    inputs, extras = spec.ordinary(device=device)
+    integers = [x.round().long() for x in inputs]
+    assert_identical(
+        spec.call(*integers, *extras), spec.call(*(x.float() for x in integers), *extras)
+    )
+
+
+def test_autocast(spec, dtype, device):
+    inputs, extras = spec.ordinary(dtype, device)
+    with torch.autocast(device, dtype if is_half(dtype) else torch.bfloat16):
+        value, gradients = spec.evaluate(inputs, extras)
+        expected = spec.counterpart(*inputs).dtype if spec.counterpart else dtype
+    assert value.dtype == (torch.promote_types(dtype, torch.float32) if spec.wrong else expected)
+    outside_value, outside_gradients = spec.evaluate(inputs, extras)
+    assert_identical((value.to(dtype), gradients), (outside_value, outside_gradients))
+
+
+def test_no_input_changes_and_the_result_may(spec, dtype, path, device):
+    inputs, extras = spec.ordinary(dtype, device)
+    before = [x.clone() for x in (*inputs, *extras)]
+    expected = spec.evaluate(inputs, extras)[1]
+    value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
+    value += 1
+    grad = torch.ones_like(value)
+    assert_identical(torch.autograd.grad(value, inputs, grad), expected)
+    assert_identical([*inputs, *extras, grad], [*before, torch.ones_like(grad)])
+
+
+def test_strides(spec, path, device):
+    inputs, extras = spec.ordinary(device=device, shape=(4, 6))
+    gapped = [torch.stack([x, x], -1)[..., 0] for x in inputs]
+    layouts = [gapped, [x.T.contiguous().T for x in inputs], [x[:1].expand_as(x) for x in inputs]]
+    # Other layouts need kernels of their own, which the tests of fusion cover.
+    for strided in layouts if path == "plain" else layouts[:1]:
+        dense = [x.contiguous() for x in strided]
+        torch.testing.assert_close(spec.evaluate(strided, extras), spec.evaluate(dense, extras))
+
+
+def test_empty_and_0d(spec, path, device):
+    for shape in [(0, 3), ()] if spec.elementwise and path == "plain" else [(0, 3)]:
+        inputs, extras = spec.ordinary(device=device, shape=shape)
+        value, gradients = spec.evaluate(inputs, extras)
+        assert value.isfinite().all()
+        assert [g.shape for g in gradients] == [shape] * len(inputs)
+
+
+class RefuseOtherDevices(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
+        assert all(x.is_meta for x in tensors), func
+        return result
+
+
+def test_never_waits_for_an_accelerator(spec):
+    """Meta tensors have no values, so reading one raises."""
+    expected = spec.evaluate(*spec.ordinary())
+    inputs, extras = spec.ordinary(device="meta")
+    grad = torch.empty_like(expected[0], device="meta")
+    with RefuseOtherDevices():
+        value, gradients = spec.evaluate(inputs, extras, grad)
+    assert [x.shape for x in (value, *gradients)] == [x.shape for x in (expected[0], *expected[1])]
+
+
+def test_backward_keeps_only_the_inputs_and_row_values(spec, path, device):
+    inputs, extras = spec.ordinary(device=device, shape=(4, 50))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
+    given = {x.data_ptr() for x in (*inputs, *extras)}
+    assert {x.data_ptr() for x in inputs} <= {x.data_ptr() for x in saved}
+    assert all(x.numel() <= 50 for x in saved if x.data_ptr() not in given)
+    assert bool(value.grad_fn.fused) == (path == "fused" and spec.fused)
+    if value.grad_fn.fused:
+        statistics = value.grad_fn.fused[1]
+        assert all(x.numel() <= 4 for x in statistics)
+        assert not spec.core or len(statistics) <= 1

@@ -1,0 +1,139 @@
+"""The record of a reduction, vector operator or loss, and how it is held to its oracles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mpmath as mp
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from ..floats import is_half, random_floats, special_values, to_mp, ulp_error
+from .record import Miss, Spec, moved
+
+BOUND = 16
+
+
+def random_mask(shape, generator):
+    """Keeps about four in five elements, and the first two of each row."""
+    mask = torch.rand(shape, generator=generator) < 0.8
+    mask[..., :2] = True
+    return (mask,)
+
+
+def random_weights(shape, generator):
+    (mask,) = random_mask(shape, generator)
+    return (mask * (0.25 + torch.rand(shape, generator=generator, dtype=torch.float64)),)
+
+
+@dataclass(kw_only=True, eq=False)
+class RowSpec(Spec):
+    """Inputs are matrices of one shape. `exact` takes NumPy arrays, with mpmath numbers as floats.
+
+    Gradients are finite differences of `exact` at high precision.
+    """
+
+    #: Like `exact`: the sum of the terms' magnitudes. By default, the result's own.
+    magnitude: Callable | None = None
+    #: Whether a gradient is a difference, and so only as accurate as its row's largest.
+    cancels: bool = False
+
+    shape = (3, 5)
+
+    def extreme(self, dtype, device):
+        generator = torch.Generator().manual_seed(0)
+        values, shape = special_values(dtype), (40, 5)
+
+        def pick(*size):
+            return values[torch.randint(len(values), size, generator=generator)]
+
+        draws = (
+            lambda: pick(*shape),
+            lambda: pick(shape[0], 1).expand(shape).contiguous(),
+            lambda: random_floats(shape, dtype, generator),
+        )
+        for draw in draws:
+            inputs = [draw() for _ in self.ranges]
+            yield moved(inputs, dtype, device), moved(self.extras(shape, generator), dtype, device)
+
+    def scales(self, dtype):
+        """Factors for the ordinary inputs, at which squares underflow and overflow."""
+        info = torch.finfo(dtype)
+        return 1, 8, info.tiny**0.75, info.max**0.75
+
+    def misses(self, dtype, device):
+        found = []
+        for seed, scale in enumerate(self.scales(dtype)):
+            inputs, extras = self.ordinary(dtype, device, seed=seed)
+            inputs = [x * scale for x in inputs]
+            if np.all(self.inside(*map(_to_numpy, (*inputs, *extras)))):
+                with mp.workdps(80 + int(2 * abs(mp.log10(scale)))):
+                    found += self._value_misses(inputs, extras)
+                    found += self._gradient_misses(inputs, extras)
+        return found
+
+    def _value_misses(self, inputs, extras):
+        value, _ = self.evaluate(inputs, extras)
+        at = [_to_exact(x) for x in (*inputs, *extras)]
+        exact = self.exact(*at)
+        return _compare("value", inputs, value, exact, (self.magnitude or self.exact)(*at))
+
+    def _gradient_misses(self, inputs, extras):
+        at = [_to_exact(x) for x in (*inputs, *extras)]
+        centre = np.asarray(self.exact(*at), object)
+        generator = torch.Generator().manual_seed(0)
+        grad = (torch.rand(centre.shape, generator=generator) * 2 - 1).to(inputs[0].dtype)
+        found = []
+        for wrt, got in enumerate(self.evaluate(inputs, extras, grad)[1]):
+            exact, scale = np.empty((2, *got.shape), object)
+            for index in np.ndindex(got.shape):
+                step = (abs(at[wrt][index]) or 1) * mp.mpf(10) ** (-mp.mp.dps // 2)
+                stepped = at[wrt].copy()
+                stepped[index] += step
+                slopes = (self.exact(*at[:wrt], stepped, *at[wrt + 1 :]) - centre) / step
+                terms = np.ravel(slopes * to_mp(grad))
+                exact[index], scale[index] = mp.fsum(terms), mp.fsum(terms, absolute=True)
+            scale = scale.max(-1, keepdims=True) if self.cancels else scale
+            found += _compare(f"gradient {wrt}", inputs, got, exact, scale)
+        return found
+
+    def check_against_scipy(self, data, device):
+        floats = st.floats(allow_nan=False, allow_infinity=False)
+        shape = data.draw(st.tuples(st.integers(2, 3), st.integers(2, 6)))
+        drawn = []
+        for interval in self.ranges:
+            elements = data.draw(st.sampled_from([st.floats(*interval), floats]))
+            drawn.append(torch.tensor(data.draw(arrays(np.float64, shape, elements=elements))))
+        inputs = moved(drawn, torch.float64, device)
+        extras = self.ordinary(torch.float64, device, shape, data.draw(st.integers(0, 9)))[1]
+        got = self.call(*inputs, *extras).cpu()
+        assert got.isfinite().all()
+        at = [_to_numpy(x) for x in (*inputs, *extras)]
+        with np.errstate(all="ignore"):
+            if not np.all(self.inside(*at)):
+                return
+            agree = np.allclose(got.numpy(), self.scipy(*at), rtol=BOUND * 2.0**-52, atol=0)
+        if not agree:
+            # SciPy overflows and cancels in places, so mpmath settles a dispute.
+            with mp.workdps(700):
+                assert self._value_misses(inputs, extras) == []
+
+
+def _to_numpy(x):
+    return (x.double() if x.is_floating_point() else x).cpu().numpy()
+
+
+def _to_exact(x):
+    return to_mp(x) if x.is_floating_point() else x.cpu().numpy()
+
+
+def _compare(what, inputs, got, exact, scale):
+    exact, scale = (np.broadcast_to(np.asarray(x, object), got.shape) for x in (exact, scale))
+    found = []
+    for index in np.ndindex(got.shape):
+        error = ulp_error(got[index].item(), exact[index], got.dtype, scale[index])
+        if error > (1 if is_half(got.dtype) else BOUND):
+            at = index, [x.tolist() for x in inputs]
+            found.append(Miss(what, at, got[index].item(), float(exact[index]), error))
+    return found

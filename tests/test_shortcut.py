@@ -1,0 +1,29 @@
+"""The CPU shortcut and the careful formula stay together."""
+
+import pytest
+import torch
+
+from safeops._engine import function
+
+from .floats import assert_identical
+
+
+def test_the_careful_formula_keeps_the_bounds_alone(spec, dtype, monkeypatch):
+    """This is what the plain path runs on an accelerator."""
+    monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+    assert spec.misses(dtype, "cpu")[:3] == []
+
+
+@pytest.mark.specs(where=lambda spec: spec.elementwise)
+def test_a_result_does_not_depend_on_its_neighbours(spec, dtype):
+    ((hard, _),) = spec.extreme(dtype, "cpu")
+    easy, _ = spec.ordinary(dtype, shape=(128,))
+
+    def first_results(neighbours):
+        inputs = [torch.cat(pair) for pair in zip(easy, neighbours, strict=True)]
+        value, gradients = spec.evaluate(inputs)
+        return [x[:128] for x in (value, *gradients)]
+
+    alone = first_results(easy)
+    assert_identical(first_results(hard), alone)
+    assert_identical(first_results([torch.full_like(x, torch.nan) for x in easy]), alone)
