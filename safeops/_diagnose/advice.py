@@ -52,6 +52,11 @@ _SYNONYMS = {
     "smooth_l1_loss": "huber_loss",
     "cdist_forward": "cdist",
 }
+_BOUNDS = {
+    **{op: f"bound it with min_abs= of safeops.safe_{op}" for op in ("div", "reciprocal")},
+    "sqrt": "bound the slope with max_slope= of safeops.safe_sqrt",
+    "sqrt_diff_loss": "bound the slope with max_slope= of safeops.sqrt_diff_loss",
+}
 _GROWS_EXPONENTIALLY = {"exp", "expm1", "cosh", "sinh", "i0"}
 
 # The aten operators whose inputs explain a fault better than their backward's own operands do.
@@ -120,9 +125,14 @@ def suggest(origin: Origin) -> str:
         return _UNINITIALISED
     if origin.is_written_nan:
         return _WRITTEN_NAN
-    if function := site.callsite.function:
-        if origin.dtype == torch.float16 and site.phase == "backward":
-            return _HALF_OVERFLOW
+    function = site.callsite.function
+    if function and origin.dtype == torch.float16 and site.phase == "backward":
+        return _HALF_OVERFLOW
+    # Safe operators are exact, so a gradient that is merely too large needs a bound.
+    if math.isfinite(origin.value) or (function and site.phase == "backward"):
+        fallback = _HUGE_INPUT if origin.huge_input else _OVERFLOW
+        return _BOUNDS.get(site.op.removeprefix("safe_"), fallback)
+    if function:
         return f"safeops.{function} was given an infinite value: leave it out with a mask"
 
     names = [_SYNONYMS.get(name, name) for name in (site.op, site.kernel)]

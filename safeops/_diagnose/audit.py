@@ -13,7 +13,6 @@ from torch import Tensor
 from .edge_cases import edge_cases, is_inexact
 from .report import AuditReport, Finding, Report
 from .torch_internals import flatten, flatten_with_paths, format_path, unflatten
-from .tracer import trace
 
 
 def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
@@ -111,6 +110,8 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
 
 
 def _try(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Report:
+    from .tracer import trace  # on first use, to keep `import safeops` cheap
+
     def run() -> list[Tensor]:
         # `fn` may change its arguments in place, which autograd forbids for a leaf.
         leaves, structure = flatten(arguments)

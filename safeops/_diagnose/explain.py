@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .report import Report
-from .tracer import trace
 
 
 def explain(step: Callable[[], Tensor]) -> Report:
@@ -40,6 +39,8 @@ def explain(step: Callable[[], Tensor]) -> Report:
 
 def explain_with_limit(step: Callable[[], Tensor], limit: float) -> Report:
     """`explain`, where a gradient above `limit` in magnitude is a fault too."""
+    from .tracer import trace  # on first use, to keep `import safeops` cheap
+
     with torch.compiler.set_stance("force_eager"):
         return trace(lambda: [checked_loss("explain", step())], "the loss", limit)
 

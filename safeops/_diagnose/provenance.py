@@ -85,6 +85,10 @@ class Provenance:
             for part in parts:
                 ledger.record_of(part).blame = sole
             return
+        # An extension's kernel or NumPy may have written to an input without being seen.
+        for part in [] if operation.written else float_parts(operation.inputs):
+            if (record := ledger.record_of(part)).blame is None and has_bad_elements(part):
+                self.check_input(part, record, operation.schema.name)
         attribution = Attribution(operation, parts, ledger)
         for part, shares in zip(parts, attribution.shares, strict=True):
             claims = [(origin, mask) for origin, mask in shares.items() if origin]
@@ -93,9 +97,8 @@ class Provenance:
                     claims.append((self._constant(operation, part, constant), constant))
                     made = made ^ constant
                 if made.any():
-                    claims.append(
-                        (self._fault(operation, part, made, attribution, read, huge), made)
-                    )
+                    fault = self._fault(operation, part, made, attribution, read, huge)
+                    claims.append((fault, made))
             if operation.schema.name != "scalar_tensor":  # has yet to be put in its place
                 for origin, mask in list(claims):
                     if _is_stand_in(origin):
@@ -116,8 +119,8 @@ class Provenance:
 
     def _add(self, origin: Origin) -> Origin:
         site = origin.site
-        key = (site.phase, site.op, site.callsite, id(site.module), origin.is_deliberate)
-        earlier = self._by_site[key]
+        kind = (site.phase, site.kernel, origin.is_deliberate, origin.is_written_nan)
+        earlier = self._by_site[site.callsite, id(site.module), kind]
         # Inputs that meet at one line are different tensors, and must keep their own names.
         if len(earlier) < _ORIGINS_PER_SITE or site.phase == "input":
             earlier.append(self._ledger.add(origin))

@@ -13,7 +13,7 @@ from .leaves import Leaves
 from .ledger import Ledger, Record
 from .operation import Operation
 from .provenance import Provenance
-from .report import Report, report_on
+from .report import Report
 from .sites import Sites
 from .state import Rollback
 from .torch_internals import (
@@ -23,6 +23,7 @@ from .torch_internals import (
     strided_parts,
     without_function_modes,
 )
+from .wording import report_on
 
 _BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _OPERATOR_SYMBOLS = {

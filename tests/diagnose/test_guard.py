@@ -53,6 +53,15 @@ def test_a_gradient_whose_square_overflows():
     assert "too large to square" in str(report)
 
 
+def test_a_safe_operator_that_is_too_steep_gets_a_bound():
+    x = leaf(1.0, 1e-15)
+    report = report_of(lambda: so.safe_div(1, x).sum())  # cause
+    assert_blames(report, "safe_div", "backward")
+    assert "min_abs=" in report.suggestion
+    x.grad = None
+    assert so.guard(lambda: so.safe_div(1, x, min_abs=0.1).sum()).item() == pytest.approx(11)
+
+
 def test_a_huge_column_is_named_though_only_the_square_overflows():
     model, features = nn.Linear(3, 1), torch.tensor([[1.0, 2e16, 1.0], [1.0, 1e16, 1.0]])
     report = report_of(lambda: model(features).square().mean())  # cause

@@ -126,6 +126,15 @@ def test_data_from_numpy():
     assert_blames(report, "mul", "input")
 
 
+def test_a_nan_written_behind_the_back_of_torch_is_not_blamed_on_its_reader():
+    def step():
+        x = torch.ones(2)
+        x.numpy()[0] = nan
+        return (x * leaf(1.0)).sum()  # cause
+
+    assert_blames(so.explain(step), "mul", "input")
+
+
 def test_in_place_operator_on_a_view():
     def step(value):
         x = leaf([1.0, 1.0], [1.0, value]) * 1
