@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from .._engine import check
 from .._engine.aggregate import Aggregate
-from .._engine.call import run
+from .rows import converted, run_masked
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class MaskedMean(Aggregate):
-    fill: float
-
+class PlainTerms(Aggregate):
     def term(self, weight: Tensor, x: Tensor) -> Tensor:
         return weight * x
 
@@ -28,6 +27,47 @@ class MaskedMean(Aggregate):
         return x
 
     quick_term_gradient = term_gradient
+
+
+class MaskedSum(PlainTerms):
+    counterpart = "sum.dim_IntList"
+
+
+class MaskedMean(PlainTerms):
+    fill: float
+
+
+class SafeMean(MaskedMean):
+    pass
+
+
+def masked_sum(
+    input: Tensor,
+    mask: Tensor | None,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+) -> Tensor:
+    """The sum of the elements that ``mask`` keeps.
+
+    ``(input * mask).sum()`` lets a NaN or inf in the padding through, since either times 0 is NaN.
+
+    >>> log_p, mask = torch.tensor([-1.0, -2.0, -torch.inf]), torch.tensor([1, 1, 0])
+    >>> (log_p * mask).sum()
+    tensor(nan)
+    >>> so.masked_sum(log_p, mask)
+    tensor(-3.)
+
+    Args:
+        input: The values.
+        mask: As in :func:`masked_mean`.
+        dim: The axes to reduce, by default all.
+        keepdim: Whether reduced axes stay, with size 1.
+
+    Edges:
+        A masked-out element, even NaN or inf, has no effect and gets gradient 0. The sum of
+        nothing is 0.
+    """
+    return run_masked(MaskedSum(False), input, mask, dim, keepdim, weights=True)
 
 
 def masked_mean(
@@ -63,13 +103,37 @@ def masked_mean(
     Edges:
         A masked-out element, even NaN or inf, has no effect and gets gradient 0.
     """
-    name = "masked_mean"
-    check.tensor(name, "input", input)
-    return run(
-        MaskedMean(True, check.number(name, "fill", fill)),
-        input,
-        check.mask(name, mask, input.shape, weights=True),
-        dims=check.dims(name, dim, input.ndim),
-        keepdim=check.flag(name, "keepdim", keepdim),
-        group=check.group(name, group),
-    )
+    op = MaskedMean(True, check.number("masked_mean", "fill", fill))
+    return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
+
+
+def safe_mean(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    fill: float = 0.0,
+) -> Tensor:
+    """The mean, and ``fill`` for no elements.
+
+    torch's is NaN when a selection comes out empty, and inf when only the sum overflows.
+
+    >>> losses = torch.tensor([0.5, 1.5])
+    >>> losses[losses > 2].mean()
+    tensor(nan)
+    >>> so.safe_mean(losses[losses > 2])
+    tensor(0.)
+
+    Args:
+        input: The values.
+        dim: The axes to reduce, by default all.
+        keepdim: Whether reduced axes stay, with size 1.
+        dtype: A float dtype to cast the input to first.
+        fill: The mean of nothing.
+
+    Edges:
+        An infinite element gives an infinite mean, and the gradient stays ``1 / n``.
+    """
+    op = SafeMean(True, check.number("safe_mean", "fill", fill))
+    return run_masked(op, converted("safe_mean", input, dtype), None, dim, keepdim)

@@ -38,6 +38,9 @@ class RowSpec(Spec):
     magnitude: Callable | None = None
     #: Whether a gradient is a difference, and so only as accurate as its row's largest.
     cancels: bool = False
+    #: (wrt, grad, *operands), like `exact`: the sum of the magnitudes of a gradient's terms, for
+    #: one whose terms can cancel to nothing.
+    gradient_magnitude: Callable | None = None
 
     shape = (3, 5)
 
@@ -68,7 +71,7 @@ class RowSpec(Spec):
             inputs, extras = self.ordinary(dtype, device, seed=seed)
             inputs = [x * scale for x in inputs]
             if np.all(self.inside(*map(_to_numpy, (*inputs, *extras)))):
-                with mp.workdps(80 + int(2 * abs(mp.log10(scale)))):
+                with mp.workdps(120 + int(2 * abs(mp.log10(scale)))):
                     found += self._value_misses(inputs, extras)
                     found += self._gradient_misses(inputs, extras)
         return found
@@ -95,6 +98,8 @@ class RowSpec(Spec):
                 terms = np.ravel(slopes * to_mp(grad))
                 exact[index], scale[index] = mp.fsum(terms), mp.fsum(terms, absolute=True)
             scale = scale.max(-1, keepdims=True) if self.cancels else scale
+            if self.gradient_magnitude:
+                scale = np.maximum(scale, self.gradient_magnitude(wrt, to_mp(grad), *at))
             found += _compare(f"gradient {wrt}", inputs, got, exact, scale)
         return found
 

@@ -1,0 +1,245 @@
+"""What the losses with one term per row of class logits share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.aggregate import kept
+from .._engine.arithmetic import freeze, is_finite, is_infinite, saturate
+from .._engine.call import run
+from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
+from .._engine.operator import Operator, divided_sum
+from .._ops.distribution import Distribution, QuickDistribution, scaled_product
+from .._ops.rows import Rows
+from .pointwise import REDUCTIONS
+
+
+class Batch(NamedTuple):
+    """A call's operands. Those with a value per row or per class have size 1 on the other axes."""
+
+    logits: Tensor
+    target: Tensor
+    #: 1, 2, ... along the class axis. In a kernel, only this tells which axis that is.
+    classes: Tensor
+    class_weights: Tensor | None
+    mask: Tensor | None
+
+
+class ClassLoss(Operator):
+    """Its statistics are the sum of the weights, each row's share of the result, then its own."""
+
+    is_loss = True
+
+    mean: bool
+    ignore_index: int
+
+    #: (batch, softmax, share): statistics beyond those, which begin with the softmax's summary.
+    row_statistics: ClassVar[Callable[..., tuple[Tensor, ...]]]
+    #: (scale, batch, statistics): each row's loss times `scale`, in the widest float.
+    row_loss: ClassVar[Callable[..., Tensor]]
+    #: (wrt, grad, batch, share, statistics): `gradient`, with one `grad` for each row.
+    row_gradient: ClassVar[Callable[..., Tensor]]
+
+    def class_rows(self, batch: Batch) -> Rows:
+        """The classes of each row, which never span ranks."""
+        local = Operator()
+        local.dims = tuple(axis for axis in self.axes if batch.classes.shape[axis] != 1)
+        local.group = None
+        return Rows(local, None)
+
+    def distribution(self, batch: Batch, statistics: tuple[Tensor, ...] = ()) -> Distribution:
+        return Distribution(self.class_rows(batch), batch.logits, statistics)
+
+    def at_target(self, batch: Batch, values: Tensor) -> Tensor:
+        """Each row's entry of `values` for its target class."""
+        values = values.expand_as(batch.logits)
+        dims = self.class_rows(batch).op.dims
+        if not dims:
+            return values
+        if values.shape[dims[0]] == 0:
+            return values.sum(dims, keepdim=True)
+        return values.gather(dims[0], self.target_class(batch))
+
+    def target_class(self, batch: Batch) -> Tensor:
+        """The targets, with class 0 in rows that don't count."""
+        counts = batch.target != self.ignore_index
+        return torch.where(
+            counts if batch.mask is None else counts & kept(batch.mask), batch.target, 0
+        )
+
+    def is_target(self, batch: Batch) -> Tensor:
+        return batch.classes == (batch.target + 1).to(batch.classes.dtype)
+
+    def row_weights(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """What multiplies each row's loss, and what the row adds to a mean's denominator."""
+        weights = torch.where(batch.target != self.ignore_index, self.mask_weights(batch), 0)
+        if batch.class_weights is None:
+            return weights, weights
+        return weights, weights * self.at_target(batch, batch.class_weights)
+
+    def mask_weights(self, batch: Batch) -> Tensor:
+        """The mask in the widest float, with a value for each row."""
+        x, dims = batch.logits, self.class_rows(batch).op.dims
+        shape = [1 if axis in dims else size for axis, size in enumerate(x.shape, -x.ndim)]
+        if batch.mask is None:
+            return x.new_ones(shape, dtype=wide_dtype(x))
+        weights = widen(cast(batch.mask, x.dtype)).clamp_min(0).expand(shape)
+        if self.mean and batch.mask.is_floating_point() and not has_headroom(x):
+            heaviest = self.amax(weights)
+            return weights / torch.where(heaviest == 0, 1, heaviest)
+        return weights
+
+    def shares(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        weights, counts = self.row_weights(batch)
+        if not self.mean:
+            return weights.new_ones((1,) * weights.ndim), weights
+        total = self.sum(counts)
+        return total, torch.where(total == 0, 0, weights / total)
+
+    def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
+        batch = Batch(*operands)
+        total, share = self.shares(batch)
+        return total, share, *self.row_statistics(batch, self.distribution(batch), share)
+
+    def value(self, *operands: Any) -> Tensor:
+        batch, _, share, statistics = _unpack(operands)
+
+        def add_up(scale: float) -> Tensor:
+            loss = self.row_loss(scale, batch, statistics)
+            return self.sum(scaled_product(share, loss, scale, is_infinite(loss)))
+
+        return divided_sum(add_up, None, like=batch.logits)
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        batch, _, share, statistics = _unpack(operands)
+        grad = freeze(grad.expand_as(share), share == 0)
+        return self.row_gradient(wrt, grad, batch, share, statistics)
+
+    def flat(self, wrt: int, *operands: Any) -> Tensor:
+        return _unpack(operands)[2] == 0
+
+    def outside(self, *operands: Any) -> Tensor:
+        return _unpack(operands)[1] == 0
+
+    def quick_distribution(self, batch: Batch) -> QuickDistribution:
+        return QuickDistribution(self.class_rows(batch), batch.logits, summarise=True)
+
+    def quick_value(self, *operands: Any) -> Tensor:
+        batch = Batch(*operands)
+        total, share = self.shares(batch)
+        statistics = self.row_statistics(batch, self.quick_distribution(batch), share)
+        return self.value(*batch, total, share, *statistics)
+
+
+def _unpack(operands: tuple[Any, ...]) -> tuple[Batch, Tensor, Tensor, tuple[Tensor, ...]]:
+    size = len(Batch._fields)
+    return Batch(*operands[:size]), operands[size], operands[size + 1], operands[size + 2 :]
+
+
+def row_factor(grad: Tensor, factor: Tensor) -> Tensor:
+    """`grad` times a wide `factor` in `grad`'s dtype, finite if `grad` is."""
+    return cast(saturate(widen(grad) * factor, ~is_finite(grad), grad.dtype), grad.dtype)
+
+
+def class_axis(function: str, input: Tensor) -> int:
+    check.tensor(function, "input", input)
+    if not input.ndim:
+        raise ValueError(
+            f"{function}: input must have shape (C,), (N, C) or (N, C, ...), got 0-d. "
+            "Pass one logit for each class."
+        )
+    return min(1, input.ndim - 1)
+
+
+def run_class_loss(
+    op: ClassLoss,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    mask: Tensor | None,
+    group: Any,
+) -> Tensor:
+    """Checks the arguments, lines them up with the logits, and runs the loss."""
+    name = op.name
+    axis = class_axis(name, input)
+    check.choice(name, "reduction", reduction, REDUCTIONS)
+    if group is not None and reduction != "mean":
+        raise ValueError(f"{name}: group needs reduction='mean', got {reduction!r}. Drop group.")
+    rows = (*input.shape[:axis], *input.shape[axis + 1 :])
+    per_class = [size if i == axis else 1 for i, size in enumerate(input.shape)]
+
+    mask = check.mask(name, mask, rows, weights=True)
+    if "target" not in op.arguments:
+        target = _checked_indices(op, input, target, rows, mask).unsqueeze(axis)
+    if weight is not None:
+        weight = _checked_weight(name, weight, input.shape[axis]).reshape(per_class)
+    return run(
+        op,
+        input,
+        target,
+        # Not `arange`, so that a tensor subclass gets one of its own kind.
+        input.new_ones(per_class, dtype=torch.int32).cumsum(axis, dtype=torch.int32),
+        weight,
+        mask.unsqueeze(axis) if mask is not None and mask.ndim else mask,
+        dims=(axis - input.ndim,) if reduction == "none" else tuple(range(-input.ndim, 0)),
+        group=check.group(name, group),
+    )
+
+
+def _checked_indices(
+    op: ClassLoss, input: Tensor, target: Tensor, rows: tuple[int, ...], mask: Tensor | None
+) -> Tensor:
+    name = op.name
+    check.tensor(name, "target", target)
+    if target.is_floating_point() or target.dtype is torch.bool:
+        raise TypeError(
+            f"{name}: target must hold class indices, got {target.dtype}. Pass target.long()."
+        )
+    if not rows and target.shape == (1,):
+        target = target[0]
+    if target.shape != rows:
+        raise ValueError(
+            f"{name}: class indices must have shape {rows} for an input of shape "
+            f"{tuple(input.shape)}, got target {tuple(target.shape)}. {_index_fix(input, target)}"
+        )
+    target = target.long()
+    if check.can_look_at(target) and (mask is None or check.can_look_at(mask)):
+        used = target != op.ignore_index
+        low, high = (target * (used if mask is None else used & kept(mask))).aminmax()
+        count = input.shape[min(1, input.ndim - 1)]
+        if (bad := low.item()) < 0 or (bad := high.item()) >= count:
+            raise ValueError(
+                f"{name}: target must be a class from 0 to {count - 1} or ignore_index="
+                f"{op.ignore_index}, got {bad}. Pass ignore_index={bad} if it marks padding."
+            )
+    return target
+
+
+def _index_fix(input: Tensor, target: Tensor) -> str:
+    if target.shape == input.shape[:-1]:
+        return "The classes go on axis 1: pass input.movedim(-1, 1)."
+    if target.ndim == input.ndim > 1 and target.shape[1] == 1:
+        return "Pass target.squeeze(1)."
+    if target.shape == input.shape:
+        return "For one-hot rows, pass target.argmax(1)."
+    return "Give each row of logits one index."
+
+
+def _checked_weight(function: str, weight: Tensor, count: int) -> Tensor:
+    check.tensor(function, "weight", weight)
+    if weight.shape != (count,):
+        raise ValueError(
+            f"{function}: weight must have shape ({count},), got {tuple(weight.shape)}. "
+            "Pass one weight for each class, and weights for rows as mask."
+        )
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{function}: weight gets no gradient, but it requires one. Pass weight.detach()."
+        )
+    return weight if weight.is_floating_point() else weight.float()

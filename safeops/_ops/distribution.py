@@ -1,0 +1,220 @@
+"""The softmax of each row, in the form that every log-space operator and loss builds on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine import compat
+from .._engine.arithmetic import clamp_finite, saturate
+from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, cast, widen
+from .._engine.primitives import log1p
+from .._engine.quick import as_weights, where_positive
+from .rows import Rows
+
+# exp(-x) is 0 in every dtype from here on.
+UNDERFLOW = 1024.0
+
+
+class Summary(NamedTuple):
+    """What a row's softmax needs beside its logits. Masses are relative to the largest."""
+
+    #: The largest logit, and never -inf, so that no logit of an empty row equals it.
+    peak: Tensor
+    #: exp(x - peak) is exp(x - shift) * rescale.
+    shift: Tensor
+    rescale: Tensor
+    #: The mass at the peak, and below it. Added up, a small rest would lose its digits.
+    top: Tensor
+    rest: Tensor
+
+
+SUMMARY_SIZE = len(Summary._fields)
+
+
+def _exact_shift(peak: Tensor) -> Tensor:
+    """A number to subtract before `exp`, which unlike the peak leaves the logits unrounded.
+
+    Rounding `x - peak` at -70 would cost the result 60 ULP. A whole number between x and 0
+    subtracts exactly, and so does a peak within a factor of two of x.
+    """
+    room = math.log(LARGEST[peak.dtype]) - 14
+    return torch.where(peak.abs() > 2 * UNDERFLOW, peak, (peak - peak.clamp(0, room)).ceil())
+
+
+class Distribution:
+    """softmax(x) over `rows`. -inf is a zero probability, and several +inf share the mass."""
+
+    def __init__(self, rows: Rows, x: Tensor, summary: Sequence[Tensor] = ()) -> None:
+        self.rows = rows
+        self.logits = rows.keep(x, -math.inf)
+        self.summary = Summary(*summary[:SUMMARY_SIZE]) if summary else self._summarise()
+
+    def _summarise(self) -> Summary:
+        peak = self.rows.amax(self.logits).clamp_min(-LARGEST[self.logits.dtype])
+        shift = _exact_shift(peak)
+        rescale = torch.where(shift == peak, 0, shift - peak).exp()
+        self.summary = Summary(peak, shift, rescale, peak, peak)
+        return Summary(peak, shift, rescale, *self._split_sum(self.mass()))
+
+    def _split_sum(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The sums at the peak and below it."""
+        at_peak = self._at_peak()
+        return self.rows.sum(torch.where(at_peak, x, 0)), self.rows.sum(torch.where(at_peak, 0, x))
+
+    def _at_peak(self) -> Tensor:
+        return self.logits == self.rows.spread(self.summary.peak)
+
+    def _leads(self) -> Tensor:
+        """Where a logit is alone at the peak. Only there can 1 - p cancel."""
+        lone_peak = torch.where(self.summary.top < 1.5, self.summary.peak, math.nan)
+        return self.logits == self.rows.spread(lone_peak)
+
+    def each(self, statistic: Tensor) -> Tensor:
+        """A value per row, ready for arithmetic with the logits."""
+        return self.rows.spread(cast(statistic, self.logits.dtype))
+
+    def mass(self, logits: Tensor | None = None) -> Tensor:
+        """exp(x - peak), exactly 1 at the peak, for all logits or the given ones."""
+        x = self.logits if logits is None else logits
+        peak, shift, rescale = map(self.rows.spread, self.summary[:3])
+        at_peak = x == peak
+        exponent = torch.where(x == math.inf, 0, x - torch.where(at_peak, peak, shift))
+        return exponent.exp() * torch.where(at_peak, 1, rescale)
+
+    def is_empty(self) -> Tensor:
+        return self.summary.top + self.summary.rest == 0
+
+    def is_impossible(self, logits: Tensor | None = None) -> Tensor:
+        """Where the probability is truly 0, and hasn't only underflowed."""
+        x = self.logits if logits is None else logits
+        beaten = (self.rows.spread(self.summary.peak) == math.inf) & (x < math.inf)
+        return (x == -math.inf) | beaten
+
+    def total(self) -> Tensor:
+        """The sum of the masses, and 1 for an empty row."""
+        return torch.where(self.is_empty(), 1, self.summary.top + self.summary.rest)
+
+    def log_total(self) -> Tensor:
+        return log1p(torch.where(self.is_empty(), 0, self.summary.top - 1 + self.summary.rest))
+
+    def probabilities(self) -> Tensor:
+        return self.mass() * self.each(self.total().reciprocal())
+
+    def gap(self) -> Tensor:
+        """x - peak. It is -inf also where that overflows."""
+        return torch.where(self.logits == math.inf, 0, self.logits - self.each(self.summary.peak))
+
+    def depth(self, scale: float = 1.0, logits: Tensor | None = None) -> Tensor:
+        """(peak - x) * scale in the widest float, where only a scale of 1 can overflow."""
+        x = self.logits if logits is None else logits
+        peak, wide = self.rows.spread(widen(self.summary.peak)), widen(x)
+        depth = peak - wide if scale == 1 else peak * scale - wide * scale
+        return torch.where(x == math.inf, 0, depth)
+
+    def log_probabilities(self, log_total: Tensor) -> Tensor:
+        return saturate(self.gap() - self.each(log_total), unless=self.is_impossible())
+
+    def pull_probabilities(self, grad: Tensor) -> Tensor:
+        """A gradient of the probabilities, pulled back to the logits."""
+        grad, unit = self._in_units(grad)
+        total = self.total()
+        at_peak, below = self._split_sum(self.mass() * grad)
+        lead = (at_peak * self.summary.rest - below * self.summary.top) / (total * total)
+        others = self.probabilities() * (grad - self.each((at_peak + below) / total))
+        return torch.where(self._leads(), self.each(lead), others) * self.each(unit)
+
+    def pull_log_probabilities(self, grad: Tensor) -> Tensor:
+        """A gradient of the log-probabilities, pulled back to the logits."""
+        grad, unit = self._in_units(grad)
+        total = self.total()
+        at_peak, below = self._split_sum(grad)
+        lead = (at_peak * self.summary.rest - below * self.summary.top) / total
+        others = grad - self.mass() * self.each((at_peak + below) / total)
+        return torch.where(self._leads(), self.each(lead), others) * self.each(unit)
+
+    def without_impossible(self, grad: Tensor) -> Tensor:
+        """The result at a -inf logit is a constant, so a gradient that comes in there stops."""
+        return torch.where(self.logits == -math.inf, 0, grad)
+
+    def _in_units(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        unit = self.rows.gradient_unit(grad)
+        return grad * self.each(unit.reciprocal()), unit
+
+
+class QuickDistribution(Distribution):
+    """For shortcuts: `masses` is the caller's to change. A row that holds +inf comes out NaN."""
+
+    def __init__(self, rows: Rows, x: Tensor, *, summarise: bool = False) -> None:
+        self.rows, self.logits = rows, x
+        if rows.mask is not None:
+            self.kept = as_weights(rows.mask, x.dtype)
+            # 1 - 1/kept is -inf or 0.
+            self.logits = where_positive(self.kept, x).sub_(self.kept.reciprocal().sub_(1))
+        self.peak = rows.amax(self.logits).clamp_min(-LARGEST[x.dtype])
+        low, high = self.peak.aminmax()
+        if low.item() > -1 and high.item() < math.log(LARGEST[x.dtype]) - 14:
+            shift, masses = None, self.logits.exp()
+        else:
+            shift = _exact_shift(self.peak)
+            masses = (self.logits - rows.spread(shift)).exp_()
+        self.masses = masses
+        if summarise:
+            self.summary = self._summarise_quickly(shift)
+
+    def _summarise_quickly(self, shift: Tensor | None) -> Summary:
+        rows = self.rows
+        largest = rows.amax(self.masses).clamp_min(SMALLEST_NORMAL[self.masses.dtype])
+        self.masses.div_(rows.spread(largest))
+        # The masses at the peak are now exactly 1, and have no fraction.
+        rest = rows.quick_sum(self.masses.frac())
+        top = rows.quick_sum(self.masses).sub_(rest).round_()
+        shift = torch.zeros_like(top) if shift is None else shift
+        return Summary(self.peak, shift, largest.reciprocal_(), top, rest)
+
+    def total(self) -> Tensor:
+        return (self.summary.top + self.summary.rest).clamp_min_(1)
+
+    def log_total(self) -> Tensor:
+        return (self.summary.top - 1).add_(self.summary.rest).clamp_min_(0).log1p_()
+
+    def probabilities(self) -> Tensor:
+        """Takes the place of `masses`."""
+        total = self.rows.quick_sum(self.masses).clamp_min_(SMALLEST_NORMAL[self.masses.dtype])
+        # A total that overflows must not turn its row into finite zeros.
+        return self.masses.div_(self.rows.spread(total.add_(total, alpha=0)))
+
+    def gap(self) -> Tensor:
+        return self.logits - self.rows.spread(self.peak)
+
+    def without_impossible(self, grad: Tensor) -> Tensor:
+        return compat.zero_at_or_below(grad, self.logits, -math.inf)
+
+    def balanced(self, gradient: Tensor, probabilities: Tensor) -> Tensor:
+        """Mends, in place, the digits that a dominant logit's gradient lost to 1 - p.
+
+        A softmax ignores a shift, so the true gradient sums to 0, and the others' are accurate.
+        """
+        excess = self.rows.spread(self.rows.quick_sum(gradient))
+        return gradient.addcmul_(probabilities, excess, value=-1)
+
+
+def scaled_product(factor: Tensor, term: Tensor, scale: float, infinite: Tensor) -> Tensor:
+    """A term for `divided_sum`, which at its small scale must be infinite only if it truly is.
+
+    A factor of 0 gives 0, whatever the term.
+    """
+    result = torch.where(factor == 0, 0, factor * term)
+    if scale == 1:
+        return result
+    limit = LARGEST[result.dtype] * math.sqrt(scale)
+    return torch.where(infinite, result, result.clamp(-limit, limit))
+
+
+def bounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x in `dtype`, and finite unless it is NaN."""
+    return cast(clamp_finite(x, dtype), dtype)

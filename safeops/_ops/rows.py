@@ -1,0 +1,109 @@
+"""Which elements share a statistic, so that one formula serves axes, masks and segments."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.aggregate import kept
+from .._engine.call import run
+from .._engine.compat import detach
+from .._engine.dtypes import LARGEST
+from .._engine.operator import Operands, Operator
+
+
+class Rows:
+    """The elements along an operator's `dims` that a mask keeps."""
+
+    def __init__(self, op: Operator, mask: Tensor | None) -> None:
+        self.op, self.mask = op, mask
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self.op.sum(x)
+
+    def amax(self, x: Tensor) -> Tensor:
+        return self.op.amax(x)
+
+    def spread(self, statistic: Tensor) -> Tensor:
+        """A value per row, lined up with the row's elements."""
+        return statistic
+
+    def keep(self, x: Tensor, otherwise: float = 0.0) -> Tensor:
+        return x if self.mask is None else torch.where(kept(self.mask), x, otherwise)
+
+    def dropped(self) -> Tensor | None:
+        return None if self.mask is None else ~kept(self.mask)
+
+    def or_dropped(self, flags: Tensor) -> Tensor:
+        return flags if self.mask is None else flags | ~kept(self.mask)
+
+    def count(self, x: Tensor) -> Tensor:
+        """How many of x's elements each row keeps."""
+        return self.sum(self.keep(x.new_ones(())).expand_as(x))
+
+    def gradient_unit(self, grad: Tensor) -> Tensor:
+        """A power of two per row. No sum of `grad` overflows once it is divided by this."""
+        large = 2.0 ** (math.frexp(LARGEST[grad.dtype])[1] // 2)
+        size = self.amax(detach(grad).abs())
+        return torch.where(size > large, large, torch.ones_like(size))
+
+    def quick_sum(self, x: Tensor) -> Tensor:
+        """For shortcuts: torch's own pairwise sum, in x's dtype and never x itself."""
+        return x.sum(self.op.dims, keepdim=True) if self.op.dims else x.clone()
+
+
+class RowOperator(Operator):
+    """An operator on (input, mask) that reduces only through `rows`."""
+
+    def rows(self, x: Tensor, mask: Any) -> Rows:
+        return Rows(self, mask)
+
+    def reach(self, wrt: int, size: Tensor, operands: Operands) -> Tensor:
+        rows = self.rows(operands[0], operands[len(self.arguments)])
+        # A masked-out result is a constant, so its gradient reaches nothing.
+        return rows.spread(size if self.reduces else rows.amax(rows.keep(size)))
+
+
+def run_masked(
+    op: Operator,
+    input: Tensor,
+    mask: Tensor | None,
+    dim: Any,
+    keepdim: bool = False,
+    *,
+    weights: bool = False,
+    group: Any = None,
+) -> Tensor:
+    """Checks the arguments that every masked operator takes, and runs one."""
+    check.tensor(op.name, "input", input)
+    return run(
+        op,
+        input,
+        check.mask(op.name, mask, input.shape, weights=weights),
+        dims=check.dims(op.name, dim, input.ndim),
+        keepdim=check.flag(op.name, "keepdim", keepdim),
+        group=check.group(op.name, group),
+    )
+
+
+def converted(function: str, input: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """torch's `dtype` argument, which casts the input first."""
+    if dtype is None:
+        return input
+    check.tensor(function, "input", input)
+    if not isinstance(dtype, torch.dtype) or dtype not in LARGEST:
+        got = dtype if isinstance(dtype, torch.dtype) else check.describe(dtype)
+        raise TypeError(
+            f"{function}: dtype must be torch.float16, bfloat16, float32, float64 or None, "
+            f"got {got}. Pass one of these."
+        )
+    return input.to(dtype)
+
+
+def one_axis(function: str, dim: Any, rank: int) -> tuple[int, ...]:
+    """`check.dims` for an operator that works along a single axis."""
+    return check.dims(function, check.integer(function, "dim", dim), rank)

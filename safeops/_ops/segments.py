@@ -1,0 +1,300 @@
+"""The masked operators per group, where an index names each element's group."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.call import run
+from .._engine.compat import detach
+from .._engine.dtypes import cast, widen
+from .._engine.operator import Operator, divided_sum
+from .extremes import MaskedAmax
+from .rows import RowOperator, Rows, one_axis
+from .softmax import MaskedLogsumexp, MaskedSoftmax, log_fill
+from .variances import MaskedStd, spread_options
+
+
+class Segments(Rows):
+    """Groups along one axis. `index` has the input's rank, and size 1 along the other axes."""
+
+    def __init__(self, op: Operator, index: Tensor, count: int) -> None:
+        super().__init__(op, index >= 0)
+        self._dim, self._count = op.dims[0], count
+        # Padding goes to a bin of its own in front, so that too large an index is out of bounds.
+        self._bins = (index + 1).clamp_min(0)
+
+    def _empty_bins(self, x: Tensor, fill: float) -> Tensor:
+        shape = list(x.shape)
+        shape[self._dim] = self._count + 1
+        return x.new_full(shape, fill)
+
+    def _without_padding(self, bins: Tensor) -> Tensor:
+        return bins.narrow(self._dim, 1, self._count).clone()
+
+    def sum(self, x: Tensor) -> Tensor:
+        x = widen(x)
+        bins = self._empty_bins(x, 0).scatter_add(self._dim, self._bins.expand_as(x), x)
+        return self._without_padding(bins)
+
+    def amax(self, x: Tensor) -> Tensor:
+        x = detach(x)
+        bins = self._empty_bins(x, -math.inf)
+        return self._without_padding(
+            bins.scatter_reduce(self._dim, self._bins.expand_as(x), x, "amax")
+        )
+
+    def count(self, x: Tensor) -> Tensor:
+        return self.sum(torch.ones_like(self._bins, dtype=x.dtype))
+
+    def spread(self, statistic: Tensor) -> Tensor:
+        shape = list(statistic.shape)
+        shape[self._dim] = 1
+        padded = torch.cat([statistic.new_zeros(shape), statistic], self._dim)
+        shape[self._dim] = self._bins.shape[self._dim]
+        return padded.gather(self._dim, self._bins.expand(shape))
+
+    def quick_sum(self, x: Tensor) -> Tensor:
+        # A scatter adds in sequence, which float32 can't afford.
+        return cast(self.sum(x), x.dtype)
+
+
+class Segmented(RowOperator):
+    """Runs a masked operator's formulas on (input, index)."""
+
+    aligned = False
+
+    num_segments: int
+
+    def rows(self, x: Tensor, mask: Any) -> Rows:
+        return Segments(self, mask, self.num_segments)
+
+
+class SegmentMean(Segmented):
+    fill: float
+
+    def statistics(self, x: Tensor, index: Tensor) -> tuple[Tensor]:
+        return (self.rows(x, index).count(x),)
+
+    def value(self, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
+        rows = self.rows(x, index)
+        return divided_sum(
+            lambda scale: rows.sum(x if scale == 1 else x * scale), count.clamp_min(1), like=x
+        )
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
+        return self.rows(x, index).spread(grad / cast(count.clamp_min(1), grad.dtype))
+
+    def pole(self, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
+        return count == 0
+
+    def flat(self, wrt: int, *operands: Any) -> None:
+        """`spread` has given padding its 0."""
+
+
+# A dataclass takes its bases' fields last base first, so `num_segments` follows the options.
+class SegmentAmax(Segmented, MaskedAmax):
+    num_segments: int
+
+
+class SegmentStd(Segmented, MaskedStd):
+    num_segments: int
+
+
+class SegmentLogsumexp(Segmented, MaskedLogsumexp):
+    counterpart = None
+
+    num_segments: int
+
+
+class SegmentSoftmax(Segmented, MaskedSoftmax):
+    counterpart = None
+
+    num_segments: int
+
+
+def _segment_count(function: str, num_segments: int) -> int:
+    count = check.integer(function, "num_segments", num_segments)
+    if count < 0:
+        raise ValueError(f"{function}: num_segments must be at least 0, got {count}.")
+    return count
+
+
+def _run_segmented(op: Segmented, input: Tensor, index: Tensor, dim: int) -> Tensor:
+    name = op.name
+    check.tensor(name, "input", input)
+    check.tensor(name, "index", index)
+    if not input.ndim:
+        raise ValueError(f"{name}: input must have an axis to group, got 0-d. Pass input[None].")
+    dims = one_axis(name, dim, input.ndim)
+    if index.is_floating_point() or index.dtype is torch.bool:
+        raise TypeError(f"{name}: index must hold integers, got {index.dtype}. Pass index.long().")
+    if index.ndim != 1 or index.shape[0] != input.shape[dims[0]]:
+        raise ValueError(
+            f"{name}: index must have shape ({input.shape[dims[0]]},), a group for each element "
+            f"along dim {dim} of {tuple(input.shape)}, got {tuple(index.shape)}. "
+            "Pass a 1-D index, and the dim that it runs along."
+        )
+    index = index.long()
+    if check.can_look_at(index) and (highest := index.max().item()) >= op.num_segments:
+        raise ValueError(
+            f"{name}: index must be below num_segments={op.num_segments}, got {highest}. "
+            "Raise num_segments, or mark padding with -1."
+        )
+    shape = [1] * input.ndim
+    shape[dims[0]] = index.shape[0]
+    return run(op, input, index.reshape(shape), dims=dims, keepdim=True)
+
+
+def segment_mean(
+    input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0, fill: float = 0.0
+) -> Tensor:
+    """The mean of each group, and ``fill`` for a group with no members.
+
+    A scattered sum divided by a count is NaN for such a group: a node with no neighbours, or a
+    class that is missing from the batch.
+
+    >>> x, index = torch.tensor([1.0, 3.0, 8.0]), torch.tensor([0, 0, 2])
+    >>> torch.zeros(3).index_add(0, index, x) / index.bincount()
+    tensor([2., nan, 8.])
+    >>> so.segment_mean(x, index, 3)
+    tensor([2., 0., 8.])
+
+    Args:
+        input: The values.
+        index: 1-D integers in any order: the group of each element along ``dim``. A negative one
+            marks padding. One of ``num_segments`` or more raises on the CPU, and asserts
+            asynchronously on CUDA.
+        num_segments: The number of groups, which is the result's size along ``dim``.
+        dim: The axis that ``index`` runs along.
+        fill: The mean of nothing.
+
+    Edges:
+        Padding, even NaN or inf, has no effect and gets gradient 0.
+    """
+    name = "segment_mean"
+    op = SegmentMean(_segment_count(name, num_segments), check.number(name, "fill", fill))
+    return _run_segmented(op, input, index, dim)
+
+
+def segment_amax(
+    input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0, fill: float = 0.0
+) -> Tensor:
+    """The largest element of each group, and ``fill`` for a group with no members.
+
+    A scatter that starts from ``-inf`` leaves that there, and one that starts from 0 hides a
+    negative maximum.
+
+    >>> x, index = torch.tensor([-1.0, -3.0, 8.0]), torch.tensor([0, 0, 2])
+    >>> torch.full((3,), -torch.inf).scatter_reduce(0, index, x, "amax")
+    tensor([-1., -inf,  8.])
+    >>> so.segment_amax(x, index, 3)
+    tensor([-1.,  0.,  8.])
+
+    Args:
+        input: The values.
+        index: As in :func:`segment_mean`.
+        num_segments: The number of groups, which is the result's size along ``dim``.
+        dim: The axis that ``index`` runs along.
+        fill: The maximum of nothing.
+
+    Edges:
+        Ties share the gradient equally. Padding has no effect and gets gradient 0.
+    """
+    name = "segment_amax"
+    op = SegmentAmax(check.number(name, "fill", fill), _segment_count(name, num_segments))
+    return _run_segmented(op, input, index, dim)
+
+
+def segment_std(
+    input: Tensor,
+    index: Tensor,
+    num_segments: int,
+    *,
+    dim: int = 0,
+    correction: float = 1,
+    fill: float = 0.0,
+) -> Tensor:
+    """The standard deviation of each group, as :func:`masked_std` defines it.
+
+    The usual ``sqrt(mean(x²) - mean(x)²)`` cancels for data far from 0, and its gradient is NaN
+    for a group whose members are equal.
+
+    >>> x, index = torch.tensor([10001.0, 10003.0, 8.0]), torch.tensor([0, 0, 1])
+    >>> (x[:2].square().mean() - x[:2].mean().square()).sqrt()
+    tensor(0.)
+    >>> so.segment_std(x, index, 2, correction=0)
+    tensor([1., 0.])
+
+    Args:
+        input: The values.
+        index: As in :func:`segment_mean`.
+        num_segments: The number of groups, which is the result's size along ``dim``.
+        dim: The axis that ``index`` runs along.
+        correction: What is taken off each group's count.
+        fill: The result for a group with ``correction`` members or fewer.
+
+    Edges:
+        A constant group gives exactly 0. It, a filled group and padding get gradient 0.
+    """
+    name = "segment_std"
+    op = SegmentStd(*spread_options(name, correction, fill), _segment_count(name, num_segments))
+    return _run_segmented(op, input, index, dim)
+
+
+def segment_logsumexp(
+    input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0, fill: float | None = None
+) -> Tensor:
+    """``log(sum(exp(input)))`` over each group.
+
+    Written out, it overflows for large inputs, and gives ``-inf`` for a group with no members.
+
+    >>> x, index = torch.tensor([100.0, 100.0, 8.0]), torch.tensor([0, 0, 2])
+    >>> torch.zeros(3).index_add(0, index, x.exp()).log()
+    tensor([inf, -inf, 8.])
+    >>> so.segment_logsumexp(x, index, 3, fill=0)
+    tensor([100.6931,   0.0000,   8.0000])
+
+    Args:
+        input: The logarithms.
+        index: As in :func:`segment_mean`.
+        num_segments: The number of groups, which is the result's size along ``dim``.
+        dim: The axis that ``index`` runs along.
+        fill: The result for a group with no members, by default the dtype's ``finfo.min``.
+
+    Edges:
+        Padding and ``-inf`` get gradient 0, and a group of only ``-inf`` gives ``-inf``.
+        Several ``+inf`` give ``inf`` and share the gradient.
+    """
+    name = "segment_logsumexp"
+    op = SegmentLogsumexp(log_fill(name, fill), _segment_count(name, num_segments))
+    return _run_segmented(op, input, index, dim)
+
+
+def segment_softmax(input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0) -> Tensor:
+    """The softmax within each group, such as attention over each node's edges.
+
+    Without each group's own maximum taken off, it is inf/inf or 0/0.
+
+    >>> x, index = torch.tensor([100.0, 100.0, -200.0]), torch.tensor([0, 0, 1])
+    >>> x.exp() / torch.zeros(2).index_add(0, index, x.exp())[index]
+    tensor([nan, nan, nan])
+    >>> so.segment_softmax(x, index, 2)
+    tensor([0.5000, 0.5000, 1.0000])
+
+    Args:
+        input: The logits. The result has their shape.
+        index: As in :func:`segment_mean`.
+        num_segments: The number of groups.
+        dim: The axis that ``index`` runs along.
+
+    Edges:
+        Padding and ``-inf`` have probability 0 and gradient 0, and a group of only ``-inf`` is
+        all 0. Several ``+inf`` share the mass.
+    """
+    op = SegmentSoftmax(_segment_count("segment_softmax", num_segments))
+    return _run_segmented(op, input, index, dim)

@@ -1,0 +1,317 @@
+"""Softmax, log-softmax and logsumexp, with and without a mask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.dtypes import LARGEST
+from .._engine.quick import where_positive
+from .distribution import SUMMARY_SIZE, Distribution, QuickDistribution
+from .rows import RowOperator, converted, run_masked
+
+
+class LogSpaceOperator(RowOperator):
+    """Its statistics begin with the rows' `Summary`."""
+
+    def distribution(self, x: Tensor, mask: Any, *statistics: Tensor) -> Distribution:
+        return Distribution(self.rows(x, mask), x, statistics)
+
+    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        return self.distribution(x, mask).summary
+
+    def flat(self, wrt: int, *operands: Any) -> Tensor:
+        return self.distribution(*operands).logits == -math.inf
+
+    def outside(self, *operands: Any) -> Tensor:
+        softmax = self.distribution(*operands)
+        return softmax.is_empty() if self.reduces else softmax.each(softmax.is_empty()) > 0
+
+
+class MaskedSoftmax(LogSpaceOperator):
+    counterpart = "softmax.int"
+    reduces = False
+
+    def value(self, *operands: Any) -> Tensor:
+        softmax = self.distribution(*operands)
+        return softmax.rows.keep(softmax.probabilities())
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = self.distribution(*operands)
+        return softmax.pull_probabilities(softmax.without_impossible(grad))
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        return QuickDistribution(self.rows(x, mask), x).probabilities()
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+        softmax = QuickDistribution(self.rows(x, mask), x)
+        p = softmax.probabilities()
+        # Once to take off the mean gradient, and once for the digits which that lost.
+        return softmax.balanced(softmax.balanced(softmax.without_impossible(grad).mul_(p), p), p)
+
+
+class MaskedLogSoftmax(LogSpaceOperator):
+    counterpart = "log_softmax.int"
+    reduces = False
+
+    fill: float
+
+    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        softmax = self.distribution(x, mask)
+        return *softmax.summary, softmax.log_total()
+
+    def value(self, *operands: Any) -> Tensor:
+        return self.distribution(*operands).log_probabilities(operands[-1])
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = self.distribution(*operands)
+        return softmax.pull_log_probabilities(softmax.without_impossible(grad))
+
+    def pole(self, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor | None:
+        return self.rows(x, mask).dropped()
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
+        result = softmax.gap().sub_(softmax.log_total())
+        return result if mask is None else where_positive(softmax.kept, result, self.fill)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+        softmax = QuickDistribution(self.rows(x, mask), x)
+        p = softmax.probabilities()
+        return softmax.balanced(softmax.balanced(softmax.without_impossible(grad), p), p)
+
+
+class MaskedLogsumexp(LogSpaceOperator):
+    counterpart = "logsumexp"
+
+    fill: float
+
+    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        softmax = self.distribution(x, mask)
+        return *softmax.summary, softmax.rows.count(x)
+
+    def value(self, *operands: Any) -> Tensor:
+        softmax = self.distribution(*operands)
+        result = softmax.summary.peak + softmax.log_total()
+        return torch.where(softmax.is_empty(), -math.inf, result)
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = self.distribution(*operands)
+        share = softmax.rows.keep(softmax.each(grad / softmax.total()))
+        return softmax.mass() * share
+
+    def pole(self, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor:
+        return statistics[SUMMARY_SIZE] == 0
+
+    outside = pole
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
+        # The careful formula tells an empty row from one that is all -inf.
+        return where_positive(softmax.summary.top, softmax.log_total().add_(softmax.peak), math.nan)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+        rows = self.rows(x, mask)
+        return QuickDistribution(rows, x).probabilities().mul_(rows.spread(grad))
+
+
+class SafeSoftmax(MaskedSoftmax):
+    pass
+
+
+class SafeLogSoftmax(MaskedLogSoftmax):
+    pass
+
+
+class SafeLogsumexp(MaskedLogsumexp):
+    pass
+
+
+def log_fill(function: str, fill: float | None) -> float:
+    """`run` brings the default within the result's dtype, which makes it `finfo.min`."""
+    return -LARGEST[torch.float64] if fill is None else check.number(function, "fill", fill)
+
+
+def masked_softmax(
+    input: Tensor, mask: Tensor | None, dim: int | Sequence[int] | None = -1
+) -> Tensor:
+    """The softmax of the elements that ``mask`` keeps, and 0 at the others.
+
+    Filling the masked scores with ``-inf`` makes a row with nothing kept NaN, and filling them
+    with ``-1e9`` makes it attend to all of its padding.
+
+    >>> scores = torch.tensor([[0.0, 0.0, 5.0], [1.0, 2.0, 3.0]])
+    >>> mask = torch.tensor([[True, True, False], [False, False, False]])
+    >>> scores.masked_fill(~mask, -torch.inf).softmax(-1)
+    tensor([[0.5000, 0.5000, 0.0000],
+            [   nan,    nan,    nan]])
+    >>> so.masked_softmax(scores, mask)
+    tensor([[0.5000, 0.5000, 0.0000],
+            [0.0000, 0.0000, 0.0000]])
+
+    Args:
+        input: The logits.
+        mask: Bools or integers, 0-d or of the input's rank with each size equal or 1.
+            ``None`` keeps all.
+        dim: The axes along which the result sums to 1.
+
+    Edges:
+        A masked-out or ``-inf`` logit has probability 0 and gradient 0, and a row of only those
+        is all 0. Several ``+inf`` share the mass.
+    """
+    return run_masked(MaskedSoftmax(), input, mask, dim)
+
+
+def masked_log_softmax(
+    input: Tensor,
+    mask: Tensor | None,
+    dim: int | Sequence[int] | None = -1,
+    *,
+    fill: float | None = None,
+) -> Tensor:
+    """The log-softmax of the elements that ``mask`` keeps, and ``fill`` at the others.
+
+    With ``-inf`` at the masked elements, ``p * log_p`` is NaN, and so is a row with nothing kept.
+
+    >>> logits, mask = torch.tensor([0.0, 0.0, 5.0]), torch.tensor([True, True, False])
+    >>> log_p = logits.masked_fill(~mask, -torch.inf).log_softmax(-1)
+    >>> (log_p.exp() * log_p).sum()
+    tensor(nan)
+    >>> log_p = so.masked_log_softmax(logits, mask)
+    >>> (log_p.exp() * log_p).sum()
+    tensor(-0.6931)
+
+    Args:
+        input: The logits.
+        mask: As in :func:`masked_softmax`.
+        dim: The axes along which the probabilities sum to 1.
+        fill: The result at masked-out elements, by default the dtype's ``finfo.min``.
+
+    Edges:
+        A kept ``-inf`` gives ``-inf``. It and a masked-out element get gradient 0, and a gradient
+        that comes in at them has no effect. Several ``+inf`` share the mass.
+    """
+    return run_masked(MaskedLogSoftmax(log_fill("masked_log_softmax", fill)), input, mask, dim)
+
+
+def masked_logsumexp(
+    input: Tensor,
+    mask: Tensor | None,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    fill: float | None = None,
+) -> Tensor:
+    """``log(sum(exp(input)))`` over the elements that ``mask`` keeps.
+
+    Filling the masked elements with ``-inf`` gives ``-inf`` for a row with nothing kept, and that
+    turns into NaN in the next subtraction.
+
+    >>> x, mask = torch.tensor([[0.0, 0.0], [1.0, 2.0]]), torch.tensor([[1, 1], [0, 0]])
+    >>> x.masked_fill(mask == 0, -torch.inf).logsumexp(-1)
+    tensor([0.6931,   -inf])
+    >>> so.masked_logsumexp(x, mask, -1, fill=0)
+    tensor([0.6931, 0.0000])
+
+    Args:
+        input: The logarithms.
+        mask: As in :func:`masked_softmax`.
+        dim: The axes to reduce, by default all.
+        keepdim: Whether reduced axes stay, with size 1.
+        fill: The result for a row with nothing kept, by default the dtype's ``finfo.min``.
+
+    Edges:
+        A masked-out or ``-inf`` element gets gradient 0. A row that keeps only ``-inf`` gives
+        ``-inf``. Several ``+inf`` give ``inf`` and share the gradient.
+    """
+    op = MaskedLogsumexp(log_fill("masked_logsumexp", fill))
+    return run_masked(op, input, mask, dim, keepdim)
+
+
+def safe_softmax(
+    input: Tensor, dim: int | Sequence[int] | None = -1, dtype: torch.dtype | None = None
+) -> Tensor:
+    """``exp(input) / sum(exp(input))``, and 0 for a row that is all ``-inf``.
+
+    torch's is NaN for such a row and for any that holds ``+inf``, and it rounds the gradient of a
+    confident class to 0.
+
+    >>> logits = torch.tensor([[-torch.inf, -torch.inf], [torch.inf, 0.0]])
+    >>> logits.softmax(-1)
+    tensor([[nan, nan],
+            [nan, nan]])
+    >>> so.safe_softmax(logits, -1)
+    tensor([[0., 0.],
+            [1., 0.]])
+
+    Args:
+        input: The logits.
+        dim: The axes along which the result sums to 1.
+        dtype: A float dtype to cast the input to first.
+
+    Edges:
+        ``-inf`` has probability 0 and gradient 0. Several ``+inf`` share the mass.
+    """
+    return run_masked(SafeSoftmax(), converted("safe_softmax", input, dtype), None, dim)
+
+
+def safe_log_softmax(
+    input: Tensor, dim: int | Sequence[int] | None = -1, dtype: torch.dtype | None = None
+) -> Tensor:
+    """``input - logsumexp(input)``, accurate also for a confident class.
+
+    torch's rounds that class's log-probability and its gradient to 0, and is NaN for a row that
+    is all ``-inf`` or holds ``+inf``.
+
+    >>> logits = torch.tensor([20.0, 0.0])
+    >>> logits.log_softmax(0)[0]
+    tensor(0.)
+    >>> so.safe_log_softmax(logits, 0)[0]
+    tensor(-2.0612e-09)
+
+    Args:
+        input: The logits.
+        dim: The axes along which the probabilities sum to 1.
+        dtype: A float dtype to cast the input to first.
+
+    Edges:
+        ``-inf`` gives ``-inf`` and gets gradient 0, and a gradient that comes in there has no
+        effect. Several ``+inf`` share the mass.
+    """
+    return run_masked(SafeLogSoftmax(0.0), converted("safe_log_softmax", input, dtype), None, dim)
+
+
+def safe_logsumexp(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    fill: float | None = None,
+) -> Tensor:
+    """``log(sum(exp(input)))``, with a gradient that is right at ``-inf`` and for large inputs.
+
+    torch takes the gradient from the rounded result. It is NaN for a row that is all ``-inf``,
+    and no longer sums to 1 when the inputs are large.
+
+    >>> x = torch.tensor([1e8, 1e8], requires_grad=True)
+    >>> torch.autograd.grad(x.logsumexp(0), x)
+    (tensor([1., 1.]),)
+    >>> torch.autograd.grad(so.safe_logsumexp(x, 0), x)
+    (tensor([0.5000, 0.5000]),)
+
+    Args:
+        input: The logarithms.
+        dim: The axes to reduce, by default all.
+        keepdim: Whether reduced axes stay, with size 1.
+        fill: The result along an axis of size 0, by default the dtype's ``finfo.min``.
+
+    Edges:
+        ``-inf`` gets gradient 0, and a row that is all ``-inf`` gives ``-inf``. Several ``+inf``
+        give ``inf`` and share the gradient.
+    """
+    return run_masked(SafeLogsumexp(log_fill("safe_logsumexp", fill)), input, None, dim, keepdim)

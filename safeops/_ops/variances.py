@@ -1,0 +1,340 @@
+"""Variance, standard deviation and standardisation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import product
+from .._engine.dtypes import cast, has_headroom, widen
+from .deviations import Deviations, QuickDeviations
+from .rows import RowOperator, run_masked
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class SpreadOperator(RowOperator):
+    """Its statistics are the rows' `Moments`."""
+
+    correction: float
+
+    def deviations(self, x: Tensor, mask: Any, *statistics: Tensor) -> Deviations:
+        return Deviations(self.rows(x, mask), x, self.correction, statistics)
+
+    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        return self.deviations(x, mask).statistics()
+
+    def flat(self, wrt: int, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        rows = deviations.rows
+        return rows.or_dropped(rows.spread(self.has_no_slope(deviations)))
+
+    def has_no_slope(self, deviations: Deviations) -> Tensor:
+        return deviations.is_degenerate()
+
+    def quick_deviations(self, x: Tensor, mask: Any) -> QuickDeviations | None:
+        if mask is not None and mask.is_floating_point():
+            return None
+        return QuickDeviations(self.rows(x, mask), x, self.correction)
+
+
+class MaskedVar(SpreadOperator):
+    fill: float
+
+    def value(self, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        return deviations.unscaled(deviations.moments.squares / deviations.divisor(), power=2)
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        rows, moments = deviations.rows, deviations.moments
+        slope = deviations.weigh(deviations.values(), moments.heaviest)
+        slope = slope * rows.spread(2 / deviations.divisor())
+        over = () if moments.scale is None else (rows.spread(moments.scale),)
+        return product(rows.keep(rows.spread(grad)), slope, over=over)
+
+    def pole(self, *operands: Any) -> Tensor:
+        return self.deviations(*operands).is_undefined()
+
+    def has_no_slope(self, deviations: Deviations) -> Tensor:
+        # Constant data is no edge here: its second derivative isn't 0.
+        return deviations.is_undefined()
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        quick = self.quick_deviations(x, mask)
+        return quick and quick.variance
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
+        if (quick := self.quick_deviations(x, mask)) is None:
+            return None
+        # 2 / divisor, and NaN where the variance is.
+        slope = quick.variance.mul_(0).add_(2).div_(quick.divisor)
+        return quick.values.mul_(quick.rows.spread(slope)).mul_(quick.rows.spread(grad))
+
+
+class MaskedStd(SpreadOperator):
+    fill: float
+
+    def value(self, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        std = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std())
+        return deviations.unscaled(std, power=1)
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        rows = deviations.rows
+        slope = deviations.weigh(deviations.values(), deviations.moments.heaviest)
+        slope = slope * rows.spread((deviations.divisor() * deviations.nonzero_std()).reciprocal())
+        return rows.keep(rows.spread(grad)) * cast(slope, grad.dtype)
+
+    def pole(self, *operands: Any) -> Tensor:
+        return self.deviations(*operands).is_undefined()
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        quick = self.quick_deviations(x, mask)
+        return quick and quick.variance.sqrt_()
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
+        if (quick := self.quick_deviations(x, mask)) is None:
+            return None
+        slope = quick.variance.rsqrt_().div_(quick.divisor)
+        return quick.values.mul_(quick.rows.spread(slope)).mul_(quick.rows.spread(grad))
+
+
+class MaskedStandardize(SpreadOperator):
+    reduces = False
+
+    def value(self, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        inverse = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std().reciprocal())
+        return deviations.rows.keep(deviations.values() * inverse)
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        rows, moments = deviations.rows, deviations.moments
+        grad = rows.keep(grad)
+        unit = None if has_headroom(grad) else rows.gradient_unit(grad)
+        grad = widen(grad) if unit is None else grad / unit
+
+        inverse, values = deviations.nonzero_std().reciprocal(), deviations.values()
+        through_mean = rows.sum(grad) / torch.where(moments.weight == 0, 1, moments.weight)
+        through_std = rows.sum(grad * rows.keep(values)) * inverse / deviations.divisor()
+        shared = through_mean + values * (through_std * inverse)
+        result = (grad - deviations.weigh(shared, moments.heaviest)) * inverse
+        result = result if moments.scale is None else result * moments.scale
+        return result if unit is None else result * unit
+
+    def outside(self, *operands: Any) -> Tensor:
+        deviations = self.deviations(*operands)
+        return deviations.is_degenerate()
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        quick = self.quick_deviations(x, mask)
+        return quick and quick.values.div_(quick.variance.sqrt_())
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
+        if (quick := self.quick_deviations(x, mask)) is None:
+            return None
+        std = quick.variance.sqrt_()
+        grad, scores = quick.keep(grad), quick.values.div_(std)
+        through_mean = quick.rows.quick_sum(grad).div_(quick.count)
+        through_std = quick.rows.quick_sum(grad * scores).div_(quick.divisor)
+        return quick.keep(scores.mul_(-through_std).sub_(through_mean).add_(grad).div_(std))
+
+
+class SafeVar(MaskedVar):
+    pass
+
+
+class SafeStd(MaskedStd):
+    pass
+
+
+def spread_options(function: str, correction: float | None, fill: float) -> tuple[float, float]:
+    # torch reads None as its default.
+    correction = 1.0 if correction is None else correction
+    return _checked(function, correction), check.number(function, "fill", fill)
+
+
+def _checked(function: str, correction: float) -> float:
+    return check.number(function, "correction", correction, at_least=0)
+
+
+def masked_var(
+    input: Tensor,
+    mask: Tensor | None,
+    dim: int | Sequence[int] | None = None,
+    *,
+    correction: float = 1,
+    keepdim: bool = False,
+    fill: float = 0.0,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """The variance of the kept elements: ``Σw(x - mean)² / (Σw - correction·Σw²/Σw)``.
+
+    Written out, it is NaN for a row with one element or none, and NaN in the padding gets in.
+
+    >>> x, mask = torch.tensor([[1.0, 3.0], [5.0, 9.0]]), torch.tensor([[1, 1], [1, 0]])
+    >>> mean = (x * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
+    >>> ((x - mean).square() * mask).sum(1) / (mask.sum(1) - 1)
+    tensor([2., nan])
+    >>> so.masked_var(x, mask, 1)
+    tensor([2., 0.])
+
+    Args:
+        input: The values.
+        mask: As in :func:`masked_mean`. Only the ratios between float weights matter.
+        dim: The axes to reduce, by default all.
+        correction: Without weights, the sum of squares is divided by the count less this.
+        keepdim: Whether reduced axes stay, with size 1.
+        fill: The result where the denominator is 0 or negative.
+        group: A process group whose ranks' elements all count.
+
+    Edges:
+        Constant data gives exactly 0, with gradient 0. Masked-out elements and filled rows get
+        gradient 0.
+    """
+    op = MaskedVar(*spread_options("masked_var", correction, fill))
+    return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
+
+
+def masked_std(
+    input: Tensor,
+    mask: Tensor | None,
+    dim: int | Sequence[int] | None = None,
+    *,
+    correction: float = 1,
+    keepdim: bool = False,
+    fill: float = 0.0,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """The square root of :func:`masked_var`.
+
+    Taking that root by hand gives constant data a NaN gradient, and overflows with the variance.
+
+    >>> x = torch.tensor([2.0, 2.0, 7.0], requires_grad=True)
+    >>> mask = torch.tensor([True, True, False])
+    >>> torch.autograd.grad(x[mask].var().sqrt(), x)
+    (tensor([nan, nan, 0.]),)
+    >>> torch.autograd.grad(so.masked_std(x, mask), x)
+    (tensor([0., 0., 0.]),)
+
+    Args:
+        input: The values.
+        mask: As in :func:`masked_mean`. Only the ratios between float weights matter.
+        dim: The axes to reduce, by default all.
+        correction: As in :func:`masked_var`.
+        keepdim: Whether reduced axes stay, with size 1.
+        fill: The result where the variance's denominator is 0 or negative.
+        group: A process group whose ranks' elements all count.
+
+    Edges:
+        Constant data gives exactly 0, with gradient 0. Masked-out elements and filled rows get
+        gradient 0.
+    """
+    op = MaskedStd(*spread_options("masked_std", correction, fill))
+    return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
+
+
+def masked_standardize(
+    input: Tensor,
+    mask: Tensor | None,
+    dim: int | Sequence[int] | None,
+    *,
+    correction: float = 0,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``(input - mean) / std`` over the elements that ``mask`` keeps, and 0 at the others.
+
+    For constant data, such as equal rewards, that is 0/0. With an epsilon it is the mean's
+    rounding error, blown up to a signal.
+
+    >>> rewards = torch.full((7,), 0.1)
+    >>> ((rewards - rewards.mean()) / (rewards.std() + 1e-8)).abs().max() > 0.1
+    tensor(True)
+    >>> so.masked_standardize(rewards, None, 0)
+    tensor([0., 0., 0., 0., 0., 0., 0.])
+
+    Args:
+        input: The values.
+        mask: As in :func:`masked_mean`. Float weights count in the mean and the variance.
+        dim: The axes that share a mean and a variance, or ``None`` for all.
+        correction: As in :func:`masked_var`.
+        group: A process group whose ranks' elements all count in the mean and the variance.
+
+    Edges:
+        Value and gradient are 0 at masked-out elements, for constant data, and where the
+        variance's denominator is 0 or negative.
+    """
+    op = MaskedStandardize(_checked("masked_standardize", correction))
+    return run_masked(op, input, mask, dim, weights=True, group=group)
+
+
+def safe_var(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    *,
+    correction: float | None = 1,
+    keepdim: bool = False,
+    fill: float = 0.0,
+) -> Tensor:
+    """``Σ(x - mean)² / (n - correction)``, and ``fill`` where that denominator isn't positive.
+
+    torch's is NaN for a single sample, such as the last batch of an epoch.
+
+    >>> sample = torch.tensor([1.5])
+    >>> (sample - sample.mean()).square().sum() / (len(sample) - 1)
+    tensor(nan)
+    >>> so.safe_var(sample)
+    tensor(0.)
+
+    Args:
+        input: The values.
+        dim: The axes to reduce, by default all.
+        correction: What is taken off the count: 1 for a sample, 0 for a population.
+        keepdim: Whether reduced axes stay, with size 1.
+        fill: The result for too few elements.
+
+    Edges:
+        Constant data gives exactly 0. It and a filled result have gradient 0.
+    """
+    op = SafeVar(*spread_options("safe_var", correction, fill))
+    return run_masked(op, input, None, dim, keepdim)
+
+
+def safe_std(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    *,
+    correction: float | None = 1,
+    keepdim: bool = False,
+    fill: float = 0.0,
+) -> Tensor:
+    """The square root of :func:`safe_var`.
+
+    torch's is NaN for a single sample. For constant data it can be a rounding error, with a
+    gradient that is far from 0.
+
+    >>> x = torch.full((7,), 0.1)
+    >>> (x - x.mean()).square().mean().sqrt() > 0
+    tensor(True)
+    >>> so.safe_std(x)
+    tensor(0.)
+
+    Args:
+        input: The values.
+        dim: The axes to reduce, by default all.
+        correction: What is taken off the count: 1 for a sample, 0 for a population.
+        keepdim: Whether reduced axes stay, with size 1.
+        fill: The result for too few elements.
+
+    Edges:
+        Constant data gives exactly 0. It and a filled result have gradient 0.
+    """
+    op = SafeStd(*spread_options("safe_std", correction, fill))
+    return run_masked(op, input, None, dim, keepdim)
