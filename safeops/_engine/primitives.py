@@ -1,24 +1,25 @@
-"""Elementary functions that are right on every path: torch's own eagerly, mended for Inductor."""
+"""Elementary functions that are right on every path: torch's own eagerly, mended for Inductor.
+
+All take float32 or float64, and keep the tails of their derivatives.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .compat import is_recording_graph
+from .arithmetic import branch, is_finite
+from .compat import detach, forward_mode_is_active, is_recording_graph
+from .dtypes import LARGEST
 
 # Below this, a function with f(0) = 0 and slope 1 there equals its argument in any float type.
 _LINEAR_BELOW = 1e-20
-# Past log(2), `exp(x) - 1` cancels at most one bit.
-_SERIES_BELOW = 0.7
-# Taylor coefficients of (expm1(x) - x) / x**2, as many as that range needs.
-_EXPM1_SERIES = {
-    dtype: [1 / math.factorial(n) for n in range(2, last + 1)]
-    for dtype, last in ((torch.float32, 9), (torch.float64, 16))
-}
+# log(2), in a part whose small multiples are exact and the rest.
+LOG_2_HEAD, LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -29,22 +30,135 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     return result
 
 
+def series(coefficient: Callable[[int], float], single: int, double: int) -> Callable[..., Tensor]:
+    """The power series with these coefficients, cut off after so many terms in each precision."""
+    terms = [coefficient(k) for k in range(double)]
+    return lambda x: polynomial(x, terms if x.dtype is torch.float64 else terms[:single])
+
+
+def _tanh_coefficients(count: int) -> list[float]:
+    """Of x, x**3 and so on, from tanh' = 1 - tanh**2."""
+    found = [1.0]
+    for k in range(1, count):
+        found.append(-math.fsum(found[i] * found[k - 1 - i] for i in range(k)) / (2 * k + 1))
+    return found
+
+
+#: (exp(x) - 1 - x) / x**2, for |x| <= 0.7.
+exp_remainder = series(lambda k: 1 / math.factorial(k + 2), 8, 15)
+#: (atanh(s) - s) / s**3 as a function of s**2, for |s| <= 1/3.
+atanh_remainder = series(lambda k: 1 / (2 * k + 3), 7, 16)
+# (tanh(x) - x) / x**3 as a function of x**2, for |x| <= 0.55.
+_tanh_remainder = series(_tanh_coefficients(19)[1:].__getitem__, 8, 18)
+
+
+def _is_differentiated() -> bool:
+    return torch.is_grad_enabled() or forward_mode_is_active()
+
+
+def _may_flush_subnormals(x: Tensor) -> bool:
+    return not x.is_cpu and is_recording_graph()
+
+
 def keep_subnormals(x: Tensor, result: Tensor) -> Tensor:
     """Mends `result = f(x)`, for an f that is x near 0 and whose Triton code flushes subnormals."""
-    if x.is_cpu or not is_recording_graph():
-        return result
-    return torch.where(x.abs() < _LINEAR_BELOW, x, result)
+    return torch.where(x.abs() < _LINEAR_BELOW, x, result) if _may_flush_subnormals(x) else result
 
 
 def log1p(x: Tensor) -> Tensor:
     return keep_subnormals(x, x.log1p())
 
 
-def expm1(x: Tensor) -> Tensor:
-    """For float32 and float64. Inductor's own is `exp(x) - 1` on the CPU."""
+def log1p_of_fraction(x: Tensor) -> Tensor:
+    """`log1p` for x from -0.5 to 1, which a kernel computes several times faster."""
     if not is_recording_graph():
+        return x.log1p()
+    # log1p(x) is 2 * atanh(s), and 2 * s is x - s * x.
+    s = x / (2 + x)
+    square = s * s
+    return x - s * (x - 2 * square * atanh_remainder(square))
+
+
+def expm1(x: Tensor) -> Tensor:
+    """Inductor's own is `exp(x) - 1` on the CPU, and torch's has no slope in the lower tail."""
+    if not (is_recording_graph() or _is_differentiated()):
         return x.expm1()
-    near = x.abs() < _SERIES_BELOW
-    small = torch.where(near, x, 0) if torch.is_grad_enabled() else x
-    series = small + small * small * polynomial(small, _EXPM1_SERIES[x.dtype])
-    return torch.where(near, series, x.exp() - 1)
+
+    def near_zero(x: Tensor) -> Tensor:
+        return x + x * x * exp_remainder(x) if is_recording_graph() else x.expm1()
+
+    # Past log(2), the subtraction cancels at most one bit.
+    return branch(x.abs() < 0.7, near_zero, lambda x: x.exp() - 1, x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Inductor's own is slow or flushes subnormals, and torch's has no slope in the tails."""
+    if not (is_recording_graph() or _is_differentiated()):
+        return x.tanh()
+
+    def near_zero(x: Tensor) -> Tensor:
+        square = x * x
+        return x + x * square * _tanh_remainder(square) if is_recording_graph() else x.tanh()
+
+    def near_one(x: Tensor) -> Tensor:
+        tail = (-2 * x.abs()).exp()
+        size = 1 - 2 * tail / (1 + tail)
+        return torch.where(x < 0, -size, size)
+
+    return branch(x.abs() < 0.55, near_zero, near_one, x)
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    if not _may_flush_subnormals(y):
+        return torch.atan2(y, x)
+    small = torch.maximum(y.abs(), x.abs()) < 1
+    y, x = (torch.where(small, side * 2.0**100, side) for side in (y, x))
+    return torch.where(y.abs() < _LINEAR_BELOW * x, y / x, torch.atan2(y, x))
+
+
+class SplitExp(NamedTuple):
+    """An exponential as `first * rest**3`, factors that stay in range where it doesn't.
+
+    `rest` is 1 wherever the exponential is a normal number.
+    """
+
+    first: Tensor
+    rest: Tensor
+
+    def times(self, factor: Tensor) -> Tensor:
+        """The product with the exponential, which leaves the range only if it must."""
+        return self.times_rest(factor * self.first)
+
+    def times_rest(self, factor: Tensor) -> Tensor:
+        return factor * self.rest * self.rest * self.rest
+
+    def whole(self) -> Tensor:
+        return self.times_rest(self.first)
+
+
+def split_exp(x: Tensor, error: Tensor | None = None) -> SplitExp:
+    """`exp(x + error)`, where `error` is what rounding took from x."""
+    far = x.abs() > math.log(LARGEST[x.dtype]) - 2
+    first = torch.where(far, x / 4, x).exp()
+    return SplitExp(first if error is None else first + first * error, torch.where(far, first, 1))
+
+
+def product_error(x: Tensor, head: Tensor | float, tail: Tensor | float) -> Tensor:
+    """What rounding takes from `x * (head + tail)`, for a `head` of at most 12 bits."""
+    x = detach(x)
+    # Veltkamp's split, after which both products with `head` are exact.
+    spread = x * 4097
+    high = spread - (spread - x)
+    return _finite_or_0((high * head - x * (head + tail)) + (x - high) * head + x * tail)
+
+
+def difference_error(a: Tensor, b: Tensor) -> Tensor:
+    """What rounding takes from `a - b`, by Knuth's two-sum."""
+    a, b = detach(a), detach(b)
+    difference = a - b
+    taken = a - difference
+    return _finite_or_0((a - (difference + taken)) + (taken - b))
+
+
+def _finite_or_0(x: Tensor) -> Tensor:
+    return torch.where(is_finite(x), x, 0)

@@ -8,12 +8,24 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import product
 from .._engine.call import run
+from .._engine.dtypes import SMALLEST_NORMAL
 from .._engine.elementwise import Elementwise
-from .._engine.quick import where_positive
+from .._engine.quick import distrust_below, where_positive
+from .edges import gated
 
 
-class SafeDiv(Elementwise):
-    arguments = ("input", "other")
+def quick_quotient(a: Tensor, b: Tensor, again: Tensor | None = None) -> Tensor:
+    """For shortcuts: `a / b / again`, and NaN where that underflows before `grad` meets it."""
+    result = a / b if again is None else (a / b).div_(again)
+    size = result.abs()
+    if size.min().item() >= SMALLEST_NORMAL[size.dtype]:
+        return result
+    # A numerator of 0 is common, and its quotient is exact.
+    return distrust_below(result, size.sub_(a.sign().abs_().sub_(1)))
+
+
+class Quotient(Elementwise):
+    """The last input is the denominator."""
 
     fill: float
     min_abs: float | None
@@ -21,7 +33,21 @@ class SafeDiv(Elementwise):
     def divisor(self, b: Tensor) -> Tensor:
         if self.min_abs is None:
             return b
-        return torch.where(b < 0, b.clamp_max(-self.min_abs), b.clamp_min(self.min_abs))
+        held = torch.where(b < 0, -self.min_abs, torch.ones_like(b) * self.min_abs)
+        return torch.where(b.abs() < self.min_abs, held, b)
+
+    def pole(self, *inputs: Tensor) -> Tensor | None:
+        return inputs[-1] == 0 if self.min_abs is None else None
+
+    def flat(self, wrt: int, *inputs: Tensor) -> Tensor | None:
+        return self.outside(*inputs) if wrt == len(inputs) - 1 else self.pole(*inputs)
+
+    def outside(self, *inputs: Tensor) -> Tensor:
+        return inputs[-1] == 0 if self.min_abs is None else inputs[-1].abs() < self.min_abs
+
+
+class SafeDiv(Quotient):
+    arguments = ("input", "other")
 
     def value(self, a: Tensor, b: Tensor) -> Tensor:
         return a / self.divisor(b)
@@ -31,22 +57,36 @@ class SafeDiv(Elementwise):
             return grad / self.divisor(b)
         return product(-grad, a, over=(b, b))
 
-    def pole(self, a: Tensor, b: Tensor) -> Tensor | None:
-        return b == 0 if self.min_abs is None else None
-
-    def flat(self, wrt: int, a: Tensor, b: Tensor) -> Tensor | None:
-        return self.outside(a, b) if wrt == 1 else self.pole(a, b)
-
-    def outside(self, a: Tensor, b: Tensor) -> Tensor:
-        return b == 0 if self.min_abs is None else b.abs() < self.min_abs
-
     def quick_value(self, a: Tensor, b: Tensor) -> Tensor | None:
-        return where_positive(b.abs(), a / b, self.fill) if self.min_abs is None else None
+        return gated(b.abs(), a / b, self.fill) if self.min_abs is None else None
 
-    def quick_gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
+        size = b.abs()
+        return (None if size.min().item() > 0 else size,)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, gate: Tensor | None
+    ) -> Tensor | None:
         if self.min_abs is not None:
             return None
-        return where_positive(b.abs(), self.gradient(wrt, grad, a, b).to(dtype=b.dtype))
+        result = grad / b if wrt == 0 else quick_quotient(a, b, b).mul_(grad).neg_()
+        return result if gate is None else where_positive(gate, result)
+
+
+class SafeReciprocal(Quotient):
+    counterpart = "reciprocal"
+
+    def value(self, x: Tensor) -> Tensor:
+        return self.divisor(x).reciprocal()
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return -grad / x / x
+
+    def quick_value(self, x: Tensor) -> Tensor | None:
+        return gated(x.abs(), x.reciprocal(), self.fill) if self.min_abs is None else None
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
+        return gated(x.abs(), (grad / x).div_(x).neg_()) if self.min_abs is None else None
 
 
 def safe_div(
@@ -81,3 +121,30 @@ def safe_div(
     fill = check.number("safe_div", "fill", fill)
     min_abs = check.optional_number("safe_div", "min_abs", min_abs, above=0)
     return run(SafeDiv(fill, min_abs), input, other)
+
+
+def safe_reciprocal(input: Tensor, *, fill: float = 0.0, min_abs: float | None = None) -> Tensor:
+    """``1 / input``, and ``fill`` at 0.
+
+    ``torch.reciprocal`` is inf at 0, as for the degree of a node with no neighbours, and its
+    gradient there is NaN even if the result is never used.
+
+    >>> degree = torch.tensor([4.0, 0.0])
+    >>> torch.reciprocal(degree)
+    tensor([0.2500,    inf])
+    >>> so.safe_reciprocal(degree)
+    tensor([0.2500, 0.0000])
+
+    Args:
+        input: The denominator.
+        fill: The result at 0.
+        min_abs: Divides by ``±min_abs`` (``+min_abs`` at 0) where ``input`` is smaller than
+            that, which bounds the value near the pole. ``fill`` then has no use.
+
+    Edges:
+        The gradient is 0 where the result is ``fill``, and where ``min_abs`` takes the place of
+        ``input``.
+    """
+    fill = check.number("safe_reciprocal", "fill", fill)
+    min_abs = check.optional_number("safe_reciprocal", "min_abs", min_abs, above=0)
+    return run(SafeReciprocal(fill, min_abs), input)

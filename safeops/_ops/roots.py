@@ -9,6 +9,7 @@ from .._engine import check
 from .._engine.call import run
 from .._engine.elementwise import Elementwise
 from .._engine.quick import where_positive
+from .edges import Bounded, gated
 
 
 def root(x: Tensor) -> Tensor:
@@ -45,6 +46,51 @@ class SafeSqrt(Elementwise):
         return twice.reciprocal_().clamp_max_(self.max_slope).mul_(grad)
 
 
+class SafeRsqrt(Bounded):
+    counterpart = "rsqrt"
+
+    fill: float
+
+    def value(self, x: Tensor) -> Tensor:
+        # Inductor turns the reciprocal of a root into `rsqrt`, which flushes subnormals on CUDA.
+        return torch.ones_like(x) / x.sqrt()
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad / (-2 * x.sqrt()) / x
+
+    def pole(self, x: Tensor) -> Tensor:
+        return x <= 0
+
+    def outside(self, x: Tensor) -> Tensor:
+        return x <= 0
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        return gated(x, x.rsqrt(), self.fill)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return gated(x, x.rsqrt().mul_(-0.5).mul_(grad).div_(x))
+
+
+class Sqrt1pm1(Bounded):
+    def margin(self, x: Tensor) -> Tensor:
+        return 1 + x
+
+    def value(self, x: Tensor) -> Tensor:
+        whole = (1 + x).clamp_min(0).sqrt()
+        return torch.where((x > -0.75) & (x < 3), x / (1 + whole), whole - 1)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad / (2 * (1 + x).sqrt())
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        x = x.clamp_min(-1)
+        return x.div_((1 + x).sqrt_().add_(1))
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        twice = (1 + x).relu_().sqrt_().mul_(2)
+        return gated(twice, grad / twice)
+
+
 def safe_sqrt(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     """The square root, with a finite gradient at 0 and no NaN below it.
 
@@ -64,3 +110,44 @@ def safe_sqrt(input: Tensor, *, max_slope: float | None = None) -> Tensor:
         At and below 0 the value is 0, and the slope is 0, or ``max_slope`` if that is given.
     """
     return run(SafeSqrt(check.optional_number("safe_sqrt", "max_slope", max_slope, above=0)), input)
+
+
+def safe_rsqrt(input: Tensor, *, fill: float = 0.0) -> Tensor:
+    """``1 / sqrt(input)``, and ``fill`` at and below 0.
+
+    ``torch.rsqrt`` is inf at 0, as for an isolated node in a graph's normalisation.
+
+    >>> degree = torch.tensor([4.0, 0.0])
+    >>> torch.rsqrt(degree)
+    tensor([0.5000,    inf])
+    >>> so.safe_rsqrt(degree)
+    tensor([0.5000, 0.0000])
+
+    Args:
+        input: The numbers to take the root of.
+        fill: The result at and below 0.
+
+    Edges:
+        Where the result is ``fill``, the gradient is 0.
+    """
+    return run(SafeRsqrt(check.number("safe_rsqrt", "fill", fill)), input)
+
+
+def sqrt1pm1(input: Tensor) -> Tensor:
+    """``sqrt(1 + input) - 1``, exact near 0, as in the Charbonnier and pseudo-Huber losses.
+
+    Written out, it is 0 for any input that is lost beside 1.
+
+    >>> x = torch.tensor([1e-8])
+    >>> torch.sqrt(1 + x) - 1
+    tensor([0.])
+    >>> so.sqrt1pm1(x)
+    tensor([5.0000e-09])
+
+    Args:
+        input: Numbers from -1 up.
+
+    Edges:
+        At and below -1 the value is -1, and the gradient is 0.
+    """
+    return run(Sqrt1pm1(), input)

@@ -2,13 +2,41 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from .._engine.arithmetic import magnitude
 from .._engine.call import run
+from .._engine.dtypes import SMALLEST
 from .._engine.elementwise import Elementwise
+from .._engine.primitives import SplitExp, log1p, log1p_of_fraction, split_exp
 from .._engine.quick import distrust_below
+from .edges import Bounded, gap_below_one, gated
+
+
+def decay(x: Tensor, error: Tensor | None = None) -> SplitExp:
+    """`exp(-|x + error|)`, where `error` is what rounding took from x."""
+    return split_exp(-magnitude(x), None if error is None else torch.where(x < 0, error, -error))
+
+
+def times_sigmoid(
+    factor: Tensor, x: Tensor, error: Tensor | None = None, *, mirrored: bool = False
+) -> Tensor:
+    """`factor * sigmoid(x + error)`, or of minus that, where the sigmoid alone may underflow."""
+    tail = decay(x, error)
+    below, above = (factor, tail.times(factor)) if mirrored else (tail.times(factor), factor)
+    return torch.where(x < 0, below, above) / (1 + tail.whole())
+
+
+def quick_times_sigmoid(factor: Tensor, x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return distrust_below(sigmoid, sigmoid).mul_(factor)
+
+
+def softplus(x: Tensor) -> Tensor:
+    return x.clamp_min(0) + log1p_of_fraction((-x.abs()).exp())
 
 
 class StableSigmoid(Elementwise):
@@ -17,10 +45,9 @@ class StableSigmoid(Elementwise):
         return torch.where(x < 0, tail, 1) / (1 + tail)
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        # The slope's square root, so that a large `grad` meets it before it underflows.
-        half = (magnitude(x) * -0.5).exp()
-        root = half / (1 + half * half)
-        return grad * root * root
+        tail = decay(x)
+        total = 1 + tail.whole()
+        return tail.times(grad) / (total * total)
 
     def quick_value(self, x: Tensor) -> Tensor:
         result = x.sigmoid()
@@ -29,6 +56,51 @@ class StableSigmoid(Elementwise):
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         tail = x.abs().neg_().sigmoid_()
         return distrust_below(torch.addcmul(tail, tail, tail, value=-1).mul_(grad), tail)
+
+
+class StableLogsigmoid(Elementwise):
+    def value(self, x: Tensor) -> Tensor:
+        return -softplus(-x)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return times_sigmoid(grad, x, mirrored=True)
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        return x.clamp_max(0).sub_(x.abs().neg_().exp_().log1p_())
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return quick_times_sigmoid(grad, -x)
+
+
+class SafeLogit(Bounded):
+    def margin(self, x: Tensor) -> Tensor:
+        return x * (1 - x)
+
+    def value(self, x: Tensor) -> Tensor:
+        dtype = self.input_dtypes[0]
+        x = x.clamp_max(1 - gap_below_one(dtype))
+        smaller = torch.minimum(x, 1 - x)
+        # The reciprocal of a subnormal overflows.
+        tiny = smaller < 2.0**-120
+        size = log1p((1 - 2 * smaller) / torch.where(tiny, smaller * 2.0**64, smaller))
+        size = torch.where(tiny, size + 64 * math.log(2), size)
+        size = torch.where(x <= 0, -math.log(SMALLEST[dtype]), size)
+        return torch.where(x < 0.5, -size, size)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad / self.margin(x)
+
+    def outside(self, x: Tensor) -> Tensor:
+        return self.margin(x) <= 0
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        rest = 1 - x
+        lead = (x + x).sub_(1)
+        return lead.abs().div_(torch.minimum(x, rest, out=rest).relu_()).log1p_().copysign_(lead)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        margin = self.margin(x)
+        return gated(margin, grad / margin)
 
 
 def stable_sigmoid(input: Tensor) -> Tensor:
@@ -50,3 +122,45 @@ def stable_sigmoid(input: Tensor) -> Tensor:
         None. At -inf and inf the value is 0 and 1, with gradient 0.
     """
     return run(StableSigmoid(), input)
+
+
+def stable_logsigmoid(input: Tensor) -> Tensor:
+    """``log(sigmoid(input))``, with value and gradient exact in both tails.
+
+    Written out, it is -inf once the sigmoid underflows, and 0 once that rounds to 1.
+
+    >>> x = torch.tensor([-200.0, 20.0])
+    >>> torch.log(torch.sigmoid(x))
+    tensor([-inf, 0.])
+    >>> so.stable_logsigmoid(x)
+    tensor([-2.0000e+02, -2.0612e-09])
+
+    Args:
+        input: The logits.
+
+    Edges:
+        None. At -inf the value is -inf with slope 1; at inf the value and the gradient are 0.
+    """
+    return run(StableLogsigmoid(), input)
+
+
+def safe_logit(input: Tensor) -> Tensor:
+    """``log(input / (1 - input))``, the inverse of the sigmoid, finite at and past 0 and 1.
+
+    ``torch.logit`` is infinite at 0 and 1, and with its ``eps`` it is flat for every smaller
+    probability.
+
+    >>> p = torch.tensor([0.0, 1e-12, 1.0])
+    >>> torch.logit(p)
+    tensor([    -inf, -27.6310,      inf])
+    >>> so.safe_logit(p)
+    tensor([-103.2789,  -27.6310,   16.6355])
+
+    Args:
+        input: Probabilities.
+
+    Edges:
+        At and past 0 and 1 the value is that at the nearest number inside, in the input's dtype,
+        and the gradient is 0.
+    """
+    return run(SafeLogit(), input)

@@ -14,6 +14,28 @@ from ..floats import is_half, largest, neighbours, random_floats, saturated, spe
 from ..floats import ulp_error as error_in_ulp
 from .record import Miss, Spec, moved
 
+# An exponential is split where it leaves the normal range of float32 and of float64.
+EXP_SPLITS = tuple(math.log(largest(dtype)) - 2 for dtype in (torch.float32, torch.float64))
+
+
+def both_signs(*points):
+    return tuple(sign * x for x in points for sign in (1, -1))
+
+
+def exact_exp(x):
+    # Past this exponent every float type is out of range, and mpmath is slow.
+    return mp.exp(max(-5000, min(5000, x)))
+
+
+def guarded(function, inside, harmless, fill=0):
+    """The double `where` that people write by hand, for a function of one argument."""
+
+    def idiom(x):
+        keep = inside(x)
+        return torch.where(keep, function(torch.where(keep, x, harmless)), fill)
+
+    return idiom
+
 
 @dataclass(kw_only=True, eq=False)
 class ElementwiseSpec(Spec):
@@ -21,6 +43,12 @@ class ElementwiseSpec(Spec):
 
     #: The partial derivatives, as a tuple.
     slopes: Callable
+    #: The value and the slopes on float64 tensors, well within a float32 ULP, for large sweeps.
+    reference: Callable | None = None
+    #: Where the first input's formula changes in some dtype, or is singular, or has a root.
+    switches: tuple = ()
+    #: (input) -> the second inputs with which the result cancels, on a float64 tensor.
+    partner: Callable | None = None
     #: The naive line with the customary epsilon.
     epsilon: Callable | None = None
     value_ulp: float = 4

@@ -6,7 +6,7 @@ import torch
 import safeops as so
 
 from ..floats import largest
-from .elementwise_record import ElementwiseSpec
+from .elementwise_record import ElementwiseSpec, guarded
 from .record import Edge
 
 
@@ -23,6 +23,7 @@ SPECS = [
         scipy=np.divide,
         exact=lambda a, b: a / b,
         slopes=lambda a, b: (1 / b, -a / b**2),
+        reference=lambda a, b: (a / b, 1 / b, -a / b**2),
         inside=lambda a, b: b != 0,
         edges=lambda dtype: [
             *(Edge((a, b), 0, (0, 0)) for a in (0, 1, -inf, nan) for b in (0.0, -0.0)),
@@ -49,5 +50,20 @@ SPECS = [
             Edge((3, -0.25), -6, (-2, 0)),
         ],
         counterpart=torch.div,
+    ),
+    ElementwiseSpec(
+        name="safe_reciprocal",
+        call=so.safe_reciprocal,
+        ranges=((0.1, 4),),
+        scipy=np.reciprocal,
+        exact=lambda x: 1 / x,
+        slopes=lambda x: (-1 / x**2,),
+        reference=lambda x: (1 / x, -1 / x**2),
+        inside=lambda x: x != 0,
+        edges=lambda dtype: [Edge((x,), 0, (0,)) for x in (0.0, -0.0, inf, -inf)],
+        naive=torch.reciprocal,
+        idiom=guarded(torch.reciprocal, lambda x: x != 0, 1),
+        epsilon=lambda x: 1 / (x + 1e-8),
+        counterpart=torch.reciprocal,
     ),
 ]

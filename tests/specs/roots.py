@@ -6,7 +6,7 @@ import torch
 
 import safeops as so
 
-from .elementwise_record import ElementwiseSpec
+from .elementwise_record import ElementwiseSpec, guarded
 from .record import Edge
 
 SPECS = [
@@ -18,6 +18,7 @@ SPECS = [
         scipy=np.sqrt,
         exact=mp.sqrt,
         slopes=lambda x: (0.5 / mp.sqrt(x),),
+        reference=lambda x: (root := x.sqrt(), 0.5 / root),
         inside=lambda x: x > 0,
         edges=lambda dtype: [
             *(Edge((x,), 0, (0,)) for x in (0.0, -0.0, -1e-3, -inf)),
@@ -39,5 +40,38 @@ SPECS = [
         inside=lambda x: x > 0,
         edges=lambda dtype: [Edge((x,), 0, (4,)) for x in (0, -1, -inf)],
         counterpart=torch.sqrt,
+    ),
+    ElementwiseSpec(
+        name="safe_rsqrt",
+        call=so.safe_rsqrt,
+        ranges=((0.1, 4),),
+        scipy=lambda x: 1 / np.sqrt(x),
+        exact=lambda x: 1 / mp.sqrt(x),
+        slopes=lambda x: (-0.5 / x / mp.sqrt(x),),
+        reference=lambda x: (value := x.rsqrt(), -0.5 * value / x),
+        inside=lambda x: x > 0,
+        edges=lambda dtype: [Edge((x,), 0, (0,)) for x in (0.0, -0.0, -1, -inf, inf)],
+        naive=torch.rsqrt,
+        idiom=guarded(torch.rsqrt, lambda x: x > 0, 1),
+        epsilon=lambda x: (x + 1e-8).rsqrt(),
+        counterpart=torch.rsqrt,
+    ),
+    ElementwiseSpec(
+        name="sqrt1pm1",
+        call=so.sqrt1pm1,
+        ranges=((-0.9, 4),),
+        scipy=lambda x: np.expm1(np.log1p(x) / 2),
+        exact=lambda x: mp.expm1(mp.log1p(x) / 2),
+        slopes=lambda x: (0.5 / mp.sqrt(1 + x),),
+        reference=lambda x: ((x.log1p() / 2).expm1(), 0.5 * (1 + x).rsqrt()),
+        switches=(-0.75, 0, 3),
+        inside=lambda x: x > -1,
+        edges=lambda dtype: [
+            *(Edge((x,), -1, (0,)) for x in (-1, -2, -inf)),
+            Edge((inf,), inf, (0,)),
+        ],
+        naive=lambda x: (1 + x).sqrt() - 1,
+        idiom=guarded(lambda x: x / (1 + (1 + x).sqrt()), lambda x: x > -1, 0, -1),
+        epsilon=lambda x: (1 + x + 1e-8).sqrt() - 1,
     ),
 ]

@@ -1,0 +1,135 @@
+"""Exponentials."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine.arithmetic import branch
+from .._engine.call import run
+from .._engine.elementwise import Elementwise
+from .._engine.primitives import expm1, series, split_exp
+from .._engine.quick import distrust_below
+
+# For |x| <= 1: (exprel(x) - 1) / x, and the slope of exprel.
+_exprel_remainder = series(lambda k: 1 / math.factorial(k + 2), 10, 18)
+_exprel_slope = series(lambda k: (k + 1) / math.factorial(k + 2), 11, 19)
+# Below the first, exp(x) is lost beside 1. Above the second, any product with it overflows.
+_EXPONENTS = (-60, 2000)
+
+
+class SafeExp(Elementwise):
+    counterpart = "exp"
+
+    def value(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return split_exp(x).times(grad)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        slope = x.exp()
+        return distrust_below(slope, slope).mul_(grad)
+
+
+class SafeExpm1(SafeExp):
+    counterpart = "expm1"
+
+    def value(self, x: Tensor) -> Tensor:
+        return expm1(x)
+
+
+class Exprel(Elementwise):
+    def value(self, x: Tensor) -> Tensor:
+        bounded = x.clamp(*_EXPONENTS)
+        exp = split_exp(bounded)
+        away = exp.times_rest((exp.first - 1) / torch.minimum(x, bounded))
+        return torch.where(x.abs() < 1, 1 + x * _exprel_remainder(x), away)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        def away(x: Tensor, grad: Tensor) -> Tensor:
+            bounded = x.clamp(*_EXPONENTS)
+            exp = split_exp(bounded)
+            # Of the slope's 1 / x**2, `grad` meets first whatever could overflow it.
+            before, after = torch.where(x < 0, x, bounded * bounded), torch.where(x < 0, x, 1)
+            return exp.times_rest(grad * ((exp.first * (bounded - 1) + 1) / before) / after)
+
+        return branch(x.abs() < 1, lambda x, grad: grad * _exprel_slope(x), away, x, grad)
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        return x.expm1().div_(x)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
+        if x.dtype is torch.float64:
+            return None
+        # float64 has the digits that the plain formula cancels, except next to 0.
+        wide = x.double()
+        slope = wide.exp().mul_(wide - 1).add_(1).div_(wide.square_()).float()
+        return distrust_below(distrust_below(slope, slope), x.abs(), 2.0**-13).mul_(grad)
+
+
+def safe_exp(input: Tensor) -> Tensor:
+    """``exp(input)``, which saturates instead of overflowing.
+
+    ``torch.exp`` is inf from 88.7 up in float32, and its gradient there is NaN even if the result
+    is never used.
+
+    >>> x = torch.tensor([-1.0, 120.0], requires_grad=True)
+    >>> torch.autograd.grad(torch.where(x > 0, x + 1, torch.exp(x)).sum(), x)
+    (tensor([0.3679,    nan]),)
+    >>> torch.autograd.grad(torch.where(x > 0, x + 1, so.safe_exp(x)).sum(), x)
+    (tensor([0.3679, 1.0000]),)
+
+    Args:
+        input: The exponents.
+
+    Edges:
+        A result that doesn't fit is ``finfo.max``, and keeps its gradient. At -inf the value and
+        the gradient are 0; at inf the value is inf.
+    """
+    return run(SafeExp(), input)
+
+
+def safe_expm1(input: Tensor) -> Tensor:
+    """``exp(input) - 1``, exact near 0, which saturates instead of overflowing.
+
+    ``torch.expm1`` overflows, and takes its gradient from the rounded result, so that it is 0 from
+    -17.4 down in float32.
+
+    >>> x = torch.tensor([-20.0], requires_grad=True)
+    >>> torch.autograd.grad(torch.expm1(x), x)
+    (tensor([0.]),)
+    >>> torch.autograd.grad(so.safe_expm1(x), x)
+    (tensor([2.0612e-09]),)
+
+    Args:
+        input: The exponents.
+
+    Edges:
+        A result that doesn't fit is ``finfo.max``, and keeps its gradient. At -inf the value is -1
+        with gradient 0; at inf it is inf.
+    """
+    return run(SafeExpm1(), input)
+
+
+def exprel(input: Tensor) -> Tensor:
+    """``expm1(input) / input``, and 1 at 0.
+
+    The quotient is NaN at 0, and its gradient cancels to noise near there.
+
+    >>> x = torch.tensor([0.0, 1e-8], requires_grad=True)
+    >>> torch.autograd.grad((torch.expm1(x) / x).sum(), x)
+    (tensor([nan, 0.]),)
+    >>> torch.autograd.grad(so.exprel(x).sum(), x)
+    (tensor([0.5000, 0.5000]),)
+
+    Args:
+        input: Any real numbers.
+
+    Edges:
+        None: the derivatives at 0 are the true ones. At -inf the value and the gradient are 0; at
+        inf the value is inf.
+    """
+    return run(Exprel(), input)

@@ -1,0 +1,221 @@
+"""Hyperbolic functions, their logarithms and their inverses."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine.arithmetic import branch, magnitude
+from .._engine.call import run
+from .._engine.elementwise import Elementwise
+from .._engine.primitives import log1p, log1p_of_fraction, series, split_exp, tanh
+from .._engine.quick import distrust_below, where_positive
+from .edges import Bounded, gap_below_one, gated
+from .trigonometric import WithinOne
+
+# Up to here cosh(x) - 1 stays below 1. Past it, |x| - log(2) cancels less than a bit.
+_COSH_SERIES_BELOW = 1.3
+# (cosh(x) - 1 - x**2 / 2) / x**4, as a function of x**2.
+_cosh_remainder = series(lambda k: 1 / math.factorial(2 * k + 4), 5, 9)
+# From here on 1 is lost beside x, while x**2 still fits float32.
+_HUGE = 1e17
+
+
+class StableTanh(Elementwise):
+    def value(self, x: Tensor) -> Tensor:
+        return tanh(x)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        tail = split_exp(-2 * magnitude(x))
+        mean = (1 + tail.whole()) * 0.5
+        return tail.times_rest(grad * (tail.first / (mean * mean)))
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        tail = x.abs().mul_(-2).exp_()
+        mean = tail.add(1).mul_(0.5)
+        return distrust_below(tail, tail).div_(mean.mul_(mean)).mul_(grad)
+
+
+class Logcosh(Elementwise):
+    def value(self, x: Tensor) -> Tensor:
+        size, square = x.abs(), x * x
+        near = size < _COSH_SERIES_BELOW
+        excess = square * (0.5 + square * _cosh_remainder(square))
+        logarithm = log1p_of_fraction(torch.where(near, excess, (-2 * size).exp()))
+        return torch.where(near, logarithm, size + (logarithm - math.log(2)))
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad * tanh(x)
+
+    def quick_value(self, x: Tensor) -> Tensor | None:
+        if x.dtype is torch.float64:
+            return None
+        # float64 has the digits that the plain formula cancels, except next to 0.
+        size = x.abs()
+        wide = size.double().exp_()
+        result = wide.add_(wide.reciprocal()).mul_(0.5).log_().float()
+        return distrust_below(result, size, 2.0**-12)
+
+
+class TanhLogDet(Logcosh):
+    def value(self, x: Tensor) -> Tensor:
+        return -2 * super().value(x)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad * (-2 * tanh(x))
+
+    def quick_value(self, x: Tensor) -> Tensor | None:
+        result = super().quick_value(x)
+        return None if result is None else result.mul_(-2)
+
+
+class SafeAtanh(WithinOne):
+    def bound(self) -> float:
+        return 1 - gap_below_one(self.input_dtypes[0])
+
+    def value(self, x: Tensor) -> Tensor:
+        size = x.abs().clamp_max(self.bound())
+        # 2 * size / (1 - size), with the rounding of the quotient in its smaller part.
+        result = 0.5 * log1p(2 * (size + size * size / (1 - size)))
+        return torch.where(x < 0, -result, result)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad / self.margin(x)
+
+    def outside(self, x: Tensor) -> Tensor:
+        return x.abs() >= 1
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        size = x.abs().clamp_max_(self.bound())
+        return size.addcdiv_(size * size, 1 - size).mul_(2).log1p_().mul_(0.5).copysign_(x)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        margin = self.margin(x)
+        return gated(margin, grad / margin)
+
+
+class SafeAcosh(Bounded):
+    def margin(self, x: Tensor) -> Tensor:
+        return x - 1
+
+    def value(self, x: Tensor) -> Tensor:
+        t = (x - 1).clamp_min(0)
+        result = log1p(torch.where(x > _HUGE, x, t + (t * (t + 2)).sqrt()))
+        return torch.where(x > _HUGE, result + math.log(2), result)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad / branch(x > _HUGE, lambda x: x, lambda x: ((x - 1) * (x + 1)).sqrt(), x)
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        t = (x - 1).relu_()
+        return (t + 2).mul_(t).sqrt_().add_(t).log1p_()
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        t = (x - 1).relu_()
+        root = (x + 1).mul_(t).sqrt_()
+        # Adding 0 times the root reports its overflow.
+        return where_positive(t, (grad / root).add_(root, alpha=0))
+
+
+def stable_tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent, with its gradient exact in both tails.
+
+    ``torch.tanh`` takes its gradient from the rounded result, so it is 0 from 9.1 up in float32,
+    and from 3.5 up in bfloat16.
+
+    >>> x = torch.tensor([10.0], requires_grad=True)
+    >>> torch.autograd.grad(torch.tanh(x), x)
+    (tensor([0.]),)
+    >>> torch.autograd.grad(so.stable_tanh(x), x)
+    (tensor([8.2446e-09]),)
+
+    Args:
+        input: Any real numbers.
+
+    Edges:
+        None. At ±inf the value is ±1, with gradient 0.
+    """
+    return run(StableTanh(), input)
+
+
+def logcosh(input: Tensor) -> Tensor:
+    """``log(cosh(input))``, exact near 0 and far from it.
+
+    Written out, it is 0 for a small input and overflows for a large one.
+
+    >>> x = torch.tensor([1e-4, 100.0])
+    >>> torch.log(torch.cosh(x))
+    tensor([0., inf])
+    >>> so.logcosh(x)
+    tensor([5.0000e-09, 9.9307e+01])
+
+    Args:
+        input: Any real numbers.
+
+    Edges:
+        None. At ±inf the value is inf, with slope ±1.
+    """
+    return run(Logcosh(), input)
+
+
+def tanh_log_det(input: Tensor) -> Tensor:
+    """``log(1 - tanh(input)**2)``: the log-determinant of a squashed Gaussian or a tanh flow.
+
+    Written out, it is -inf once ``tanh`` rounds to ±1, and an epsilon makes it flat from there.
+
+    >>> u = torch.tensor([1.0, 10.0])
+    >>> torch.log(1 - torch.tanh(u) ** 2)
+    tensor([-0.8676,    -inf])
+    >>> so.tanh_log_det(u)
+    tensor([ -0.8676, -18.6137])
+
+    Args:
+        input: The values before squashing.
+
+    Edges:
+        None. At ±inf the value is -inf, with slope ∓2.
+    """
+    return run(TanhLogDet(), input)
+
+
+def safe_atanh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic tangent, finite at and past ±1.
+
+    ``torch.atanh`` is infinite for an action or a pixel that a ``tanh`` has rounded to ±1.
+
+    >>> x = torch.tensor([0.5, 1.0, -1.5])
+    >>> torch.atanh(x)
+    tensor([0.5493,    inf,    nan])
+    >>> so.safe_atanh(x)
+    tensor([ 0.5493,  8.6643, -8.6643])
+
+    Args:
+        input: Numbers between -1 and 1.
+
+    Edges:
+        At and past ±1 the value is that at the nearest number inside, in the input's dtype, and
+        the gradient is 0.
+    """
+    return run(SafeAtanh(), input)
+
+
+def safe_acosh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic cosine, with a finite gradient at 1 and no NaN below it.
+
+    The hyperbolic distance of a point from itself is ``acosh(1)``, where torch has slope inf.
+
+    >>> x = torch.tensor([2.0, 1.0, 0.9999999], requires_grad=True)
+    >>> torch.autograd.grad(torch.acosh(x).sum(), x)
+    (tensor([0.5774,    inf,    nan]),)
+    >>> torch.autograd.grad(so.safe_acosh(x).sum(), x)
+    (tensor([0.5774, 0.0000, 0.0000]),)
+
+    Args:
+        input: Numbers from 1 up.
+
+    Edges:
+        At and below 1 the value and the gradient are 0.
+    """
+    return run(SafeAcosh(), input)

@@ -1,0 +1,234 @@
+"""Sums and differences of numbers that are held as logarithms."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import is_infinite
+from .._engine.call import run
+from .._engine.elementwise import Elementwise
+from .._engine.primitives import (
+    LOG_2_HEAD,
+    LOG_2_TAIL,
+    difference_error,
+    exp_remainder,
+    expm1,
+    log1p_of_fraction,
+    split_exp,
+)
+from .._engine.quick import distrust_below, where_positive
+from .edges import LogarithmicPole, log_of_smallest
+from .sigmoids import times_sigmoid
+
+
+def _log_complement(x: Tensor) -> Tensor:
+    """log(1 - exp(x)) for x < 0."""
+    rest = -expm1(x)
+    # Next to 1, `rest` has lost digits of exp(x), which one term of the series puts back.
+    return rest.log() + torch.where(rest > 0.5, ((1 - rest) - x.exp()) / rest, 0)
+
+
+def _times_log_complement_slope(grad: Tensor, x: Tensor, error: Tensor | None = None) -> Tensor:
+    return split_exp(x, error).times(grad) / expm1(x)
+
+
+def _exp_in_parts(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Three terms that add up to exp(x). The first two are exact, and the third is small."""
+    doublings = (x * math.log2(math.e)).round()
+    head, tail = x - doublings * LOG_2_HEAD, doublings * -LOG_2_TAIL
+    reduced, scale = head + tail, doublings.exp2()
+    return scale, scale * head, scale * (tail + reduced * reduced * exp_remainder(reduced))
+
+
+def _excess_over_one(a: Tensor, b: Tensor, sign: int) -> tuple[Tensor, Tensor]:
+    """`exp(a) + sign * exp(b) - 1` for a >= b, and where its log1p is the better formula.
+
+    That is where the result is near 0, so that `a + log1p(sign * exp(b - a))` cancels.
+    """
+    first, second = _exp_in_parts(a), _exp_in_parts(b)
+    scales, heads = first[0] - 1 + sign * second[0], (first[1], sign * second[1])
+    excess = scales + heads[0] + heads[1] + (first[2] + sign * second[2])
+    return excess, (excess.abs() < 0.4) & (a < 2) & (b > -40)
+
+
+class Log1mexp(LogarithmicPole):
+    name = "log1mexp"
+
+    def margin(self, x: Tensor) -> Tensor:
+        return -x
+
+    def inside(self, x: Tensor) -> Tensor:
+        return _log_complement(x)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return _times_log_complement_slope(grad, x)
+
+    def quick_inside(self, x: Tensor) -> Tensor:
+        rest = x.expm1().neg_()
+        lost = where_positive(rest - 0.5, (1 - rest).sub_(x.exp()).div_(rest))
+        return rest.log_().add_(lost)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        margin = -x
+        inverse = margin.expm1().neg_()
+        # Adding 0 times the divisor reports its overflow.
+        return where_positive(margin, (grad / inverse).add_(inverse, alpha=0))
+
+
+class Logdiffexp(Elementwise):
+    arguments = ("input", "other")
+
+    fill: float | None
+
+    def value(self, a: Tensor, b: Tensor) -> Tensor:
+        excess, cancels = _excess_over_one(a, b, -1)
+        inside = torch.where(cancels, log1p_of_fraction(excess), a + _log_complement(b - a))
+        return torch.where(a <= b, a + log_of_smallest(self.dtype), inside)
+
+    def gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if wrt == 0:
+            return grad / -expm1(b - a)
+        return _times_log_complement_slope(grad, b - a, difference_error(b, a))
+
+    def pole(self, a: Tensor, b: Tensor) -> Tensor:
+        return a <= b
+
+    def quick_value(self, a: Tensor, b: Tensor) -> Tensor | None:
+        if a.dtype is torch.float64:
+            return None
+        # float64 has the digits that the plain formula cancels, unless exp(b - a) is near 0 or 1.
+        wide = a.double()
+        rest = (b.double() - wide).exp_().neg_().add_(1)
+        result = distrust_below(rest.log(), rest, 2.0**-20).add_(wide).float()
+        return distrust_below(result, result.abs(), 2.0**-20)
+
+    def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
+        """Minus the slope of b. Only a wider dtype holds the difference exactly."""
+        if a.dtype is torch.float64:
+            return (None,)
+        gap = a.double() - b.double()
+        slope = distrust_below(gap.exp().sub_(1), gap, 2.0**-20).reciprocal_().float()
+        return (distrust_below(slope, slope),)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, slope: Tensor | None
+    ) -> Tensor | None:
+        if slope is None:
+            return None
+        return (grad * slope).neg_() if wrt else torch.addcmul(grad, grad, slope)
+
+
+class SafeLogaddexp(Elementwise):
+    arguments = ("input", "other")
+
+    def gap(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.where((a == b) & is_infinite(a), 0, a - b)
+
+    def value(self, a: Tensor, b: Tensor) -> Tensor:
+        a, b = torch.maximum(a, b), torch.minimum(a, b)
+        excess, cancels = _excess_over_one(a, b, 1)
+        logarithm = log1p_of_fraction(torch.where(cancels, excess, self.gap(b, a).exp()))
+        return torch.where(cancels, logarithm, a + logarithm)
+
+    def gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        gap, error = self.gap(a, b), difference_error(a, b)
+        return times_sigmoid(grad, gap, error, mirrored=wrt == 1)
+
+    def flat(self, wrt: int, a: Tensor, b: Tensor) -> Tensor:
+        return (a == -math.inf) & (b == -math.inf)
+
+    def quick_value(self, a: Tensor, b: Tensor) -> Tensor | None:
+        if a.dtype is torch.float64:
+            return None
+        # float64 has the digits that the plain formula cancels, unless the result is tiny.
+        larger = torch.maximum(a, b).double()
+        result = torch.minimum(a, b).double().sub_(larger).exp_().add_(1).log_()
+        result = result.add_(larger).float()
+        return distrust_below(result, result.abs(), 2.0**-24)
+
+    def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
+        """The odds of a. Only a wider dtype holds the difference exactly."""
+        if a.dtype is torch.float64:
+            return (None,)
+        odds = (a.double() - b.double()).exp_().float()
+        return (distrust_below(odds.add_(odds, alpha=0), odds),)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, odds: Tensor | None
+    ) -> Tensor | None:
+        if odds is None:
+            return None
+        return grad / (1 + odds) if wrt else (odds / (1 + odds)).mul_(grad)
+
+
+def log1mexp(input: Tensor, *, fill: float | None = None) -> Tensor:
+    """``log(1 - exp(input))``: the log-probability that an event does not happen.
+
+    Written out, it is -inf for an input just below 0, and 0 for a very negative one.
+
+    >>> log_p = torch.tensor([-1e-10, -30.0])
+    >>> torch.log(1 - torch.exp(log_p))
+    tensor([-inf, 0.])
+    >>> so.log1mexp(log_p)
+    tensor([-2.3026e+01, -9.3576e-14])
+
+    Args:
+        input: Log-probabilities, below 0.
+        fill: The result at and above 0.
+
+    Edges:
+        At and above 0 the value is ``fill``, by default that at the first number below 0 of the
+        input's dtype, and the gradient is 0. At -inf the value and the gradient are 0.
+    """
+    return run(Log1mexp(check.optional_number("log1mexp", "fill", fill)), input)
+
+
+def logdiffexp(
+    input: Tensor | float, other: Tensor | float, *, fill: float | None = None
+) -> Tensor:
+    """``log(exp(input) - exp(other))``, such as the log-probability between two log-CDFs.
+
+    Written out, the exponentials overflow or underflow, and their difference cancels.
+
+    >>> a, b = torch.tensor([-200.0]), torch.tensor([-201.0])
+    >>> torch.log(a.exp() - b.exp())
+    tensor([-inf])
+    >>> so.logdiffexp(a, b)
+    tensor([-200.4587])
+
+    Args:
+        input: The larger logarithm.
+        other: The smaller one.
+        fill: The result where ``input`` is not above ``other``.
+
+    Edges:
+        Where ``input`` is not above ``other``, the value is ``fill``, by default
+        ``input + log1mexp(0)``, and both gradients are 0.
+    """
+    return run(Logdiffexp(check.optional_number("logdiffexp", "fill", fill)), input, other)
+
+
+def safe_logaddexp(input: Tensor | float, other: Tensor | float) -> Tensor:
+    """``log(exp(input) + exp(other))``, where -inf is a probability of 0.
+
+    ``torch.logaddexp`` has a NaN gradient for two -inf, which every dynamic program in log space
+    starts with.
+
+    >>> a = torch.tensor([0.0, -torch.inf], requires_grad=True)
+    >>> torch.autograd.grad(torch.logaddexp(a, a.detach()).sum(), a)
+    (tensor([0.5000,    nan]),)
+    >>> torch.autograd.grad(so.safe_logaddexp(a, a.detach()).sum(), a)
+    (tensor([0.5000, 0.0000]),)
+
+    Args:
+        input: One logarithm.
+        other: The other.
+
+    Edges:
+        Two -inf give -inf, with both gradients 0. Two inf give inf, and share the gradient.
+    """
+    return run(SafeLogaddexp(), input, other)

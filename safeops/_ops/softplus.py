@@ -1,0 +1,205 @@
+"""Softplus, its logarithm and its inverse."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import branch, magnitude
+from .._engine.call import run
+from .._engine.elementwise import Elementwise
+from .._engine.primitives import (
+    LOG_2_HEAD,
+    LOG_2_TAIL,
+    atanh_remainder,
+    expm1,
+    log1p_of_fraction,
+    polynomial,
+    product_error,
+)
+from .._engine.quick import distrust_below
+from .edges import LogarithmicPole
+from .sigmoids import decay, quick_times_sigmoid, softplus, times_sigmoid
+
+# Past this, exp(-|x|) is lost beside 1 in any float type.
+_LINEAR_FROM = 40
+
+# log(e - 1), where log_softplus is 0 and the logarithm of a rounded softplus has no digits left.
+_ROOT_HEAD, _ROOT_TAIL = 0.541259765625, 6.508898791810898e-05
+_AROUND_ROOT = (-1, 1.5)
+# log_softplus(root + d) / d on that interval, from mpmath.chebyfit.
+# fmt: off
+_OVER_DISTANCE = {
+    torch.float32: (
+        0.632120559, -0.0835161245, 0.000454218519, 0.00242856869, -0.000200801598,
+        -0.000117822844, 2.2721702e-05, 5.95001195e-06, -1.93851322e-06, -3.02915263e-07,
+        6.84970189e-08,
+    ),
+    torch.float64: (
+        0.6321205588285577, -0.08351612147944917, 0.0004542263766197378, 0.002428527907750207,
+        -0.00020085848659120688, -0.00011767634391497555, 2.2886726072726862e-05,
+        5.755120838318867e-06, -2.1552306329263765e-06, -2.1571526738229737e-07,
+        1.8417921122740992e-07, -1.297747593974855e-09, -1.4487221514135925e-08,
+        1.549656364103943e-09, 1.0361234442321875e-09, -2.3586485626096014e-10,
+        -6.72620654160062e-11, 2.7340274623208962e-11, 5.246571991753786e-12,
+        -2.2411120669015814e-12, -6.423829501494805e-13, -3.344666039505112e-14,
+    ),
+}
+# fmt: on
+
+
+class StableSoftplus(Elementwise):
+    counterpart = "softplus"
+
+    # beta is head + tail, so that the rounding of beta * x can be undone. No head stands for 1.
+    head: float | None
+    tail: float
+
+    def value(self, x: Tensor) -> Tensor:
+        if self.head is None:
+            return softplus(x)
+        beta = self.head + self.tail
+        z = x * beta
+        exp = decay(z, product_error(x, self.head, self.tail))
+        return torch.where(z > 0, x, 0) + exp.times_rest(log1p_of_fraction(exp.first) / beta)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        if self.head is None:
+            return times_sigmoid(grad, x)
+        z = x * (self.head + self.tail)
+        return times_sigmoid(grad, z, product_error(x, self.head, self.tail))
+
+    def quick_value(self, x: Tensor) -> Tensor | None:
+        return x.abs().neg_().exp_().log1p_().add_(x.relu()) if self.head is None else None
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
+        return quick_times_sigmoid(grad, x) if self.head is None else None
+
+
+class LogSoftplus(Elementwise):
+    def value(self, x: Tensor) -> Tensor:
+        distance = (x - _ROOT_HEAD) - _ROOT_TAIL
+        near = distance * polynomial(distance, _OVER_DISTANCE[x.dtype])
+        away = torch.where(x < -_LINEAR_FROM, x, softplus(x).log())
+        return torch.where((x > _AROUND_ROOT[0]) & (x < _AROUND_ROOT[1]), near, away)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        # With log1p(tail) = 2 * s * ratio, the lower tail's 0 / 0 cancels on paper.
+        tail = (-magnitude(x)).exp()
+        s = tail / (2 + tail)
+        ratio = 1 + s * s * atanh_remainder(s * s)
+        inverse = branch(
+            x < 0,
+            lambda x, s, ratio, tail: ratio * (1 + s),
+            lambda x, s, ratio, tail: (x + 2 * s * ratio) * (1 + tail),
+            *(x, s, ratio, tail),
+        )
+        return grad / inverse
+
+    def quick_value(self, x: Tensor) -> Tensor | None:
+        if x.dtype is torch.float64:
+            return None
+        # float64 has the digits that the plain formula cancels at its root and in its lower tail.
+        return distrust_below(x.double().exp_().add_(1).log_().log_().float(), x, -16)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        exp = x.exp()
+        slope = (exp / (1 + exp)).div_(exp.log1p())
+        return distrust_below(slope, exp).mul_(grad)
+
+
+class InverseSoftplus(LogarithmicPole):
+    def inside(self, x: Tensor) -> Tensor:
+        # Around the root at log(2), the digits are in expm1(x) - 1 = 2 * expm1(x - log(2)).
+        shifted = x > 0.45
+        exp = expm1(torch.where(shifted, (x - LOG_2_HEAD) - LOG_2_TAIL, x))
+        rounded = 1 + 2 * exp
+        logarithm = torch.where(shifted, rounded, exp).log()
+        mended = torch.where(shifted, logarithm + (2 * exp - (rounded - 1)) / rounded, logarithm)
+        return torch.where(x > _LINEAR_FROM, x, mended)
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad / -expm1(-x)
+
+    def quick_inside(self, x: Tensor) -> Tensor:
+        if x.dtype is torch.float64:
+            return self.inside(x)
+        return distrust_below(x.double().exp_().sub_(1).log_().float(), x, 2.0**-20)
+
+
+def stable_softplus(input: Tensor, beta: float = 1.0) -> Tensor:
+    """``log(1 + exp(beta * input)) / beta``, with no threshold.
+
+    Written out, it overflows above and is 0 below. ``F.softplus`` switches to ``input`` at a
+    threshold, which costs float64 half its digits and makes the second derivative 0.
+
+    >>> x = torch.tensor([-20.0, 100.0])
+    >>> torch.log(1 + torch.exp(x))
+    tensor([0., inf])
+    >>> so.stable_softplus(x)
+    tensor([2.0612e-09, 1.0000e+02])
+
+    Args:
+        input: Any real numbers.
+        beta: The sharpness of the bend, any finite number but 0. As in torch, a negative one
+            gives a smooth ``min(input, 0)``.
+
+    Edges:
+        None. At -inf the value and the gradient are 0; at inf the value is inf, with slope 1.
+    """
+    beta = check.number("stable_softplus", "beta", beta)
+    if beta == 1:
+        return run(StableSoftplus(None, 0.0), input)
+    if not 0 < abs(beta) < math.inf:
+        raise ValueError(
+            f"stable_softplus: beta must be finite and not 0, got {beta}. "
+            "Pass a positive number, or use torch.relu for an infinitely sharp bend."
+        )
+    fraction, exponent = math.frexp(beta)
+    head = math.ldexp(math.trunc(fraction * 2**12), exponent - 12)
+    return run(StableSoftplus(head, beta - head), input)
+
+
+def log_softplus(input: Tensor) -> Tensor:
+    """``log(softplus(input))``, such as the logarithm of a predicted scale or rate.
+
+    Written out, it is -inf once softplus underflows, though the true value is just ``input``.
+
+    >>> x = torch.tensor([0.0, -200.0])
+    >>> torch.log(torch.nn.functional.softplus(x))
+    tensor([-0.3665,    -inf])
+    >>> so.log_softplus(x)
+    tensor([  -0.3665, -200.0000])
+
+    Args:
+        input: Any real numbers.
+
+    Edges:
+        None. At -inf the value is -inf with slope 1; at inf it is inf with slope 0.
+    """
+    return run(LogSoftplus(), input)
+
+
+def inverse_softplus(input: Tensor, *, fill: float | None = None) -> Tensor:
+    """``log(exp(input) - 1)``: the raw parameter whose softplus is ``input``.
+
+    Written out, it overflows for a large input, and is -inf at 0.
+
+    >>> scale = torch.tensor([1.0, 95.0])
+    >>> torch.log(torch.expm1(scale))
+    tensor([0.5413,    inf])
+    >>> so.inverse_softplus(scale)
+    tensor([ 0.5413, 95.0000])
+
+    Args:
+        input: Positive numbers.
+        fill: The result at and below 0.
+
+    Edges:
+        At and below 0 the value is ``fill``, by default that at the smallest positive number of
+        the input's dtype, and the gradient is 0.
+    """
+    return run(InverseSoftplus(check.optional_number("inverse_softplus", "fill", fill)), input)

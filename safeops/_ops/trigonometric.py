@@ -1,0 +1,148 @@
+"""Trigonometric functions and their inverses."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine.arithmetic import branch, clamp_finite, is_infinite
+from .._engine.call import run
+from .._engine.compat import detach
+from .._engine.elementwise import Elementwise
+from .._engine.primitives import keep_subnormals, series
+from .edges import Bounded, gated
+
+# The slope of sinc over x, as a function of x**2, for |x| <= 1/2.
+_sinc_slope = series(
+    lambda k: (-(math.pi**2)) ** (k + 1) * (2 * k + 2) / math.factorial(2 * k + 3), 6, 11
+)
+
+
+class WithinOne(Bounded):
+    """The domain runs from -1 to 1."""
+
+    def margin(self, x: Tensor) -> Tensor:
+        # 1 - x**2 cancels near ±1.
+        return (1 - x) * (1 + x)
+
+
+class SafeAsin(WithinOne):
+    counterpart = "asin"
+
+    def value(self, x: Tensor) -> Tensor:
+        return keep_subnormals(x, x.clamp(-1, 1).asin())
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return grad / self.margin(x).sqrt()
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        cosine = self.margin(x).relu_().sqrt_()
+        return gated(cosine, grad / cosine)
+
+
+class SafeAcos(SafeAsin):
+    counterpart = "acos"
+
+    def value(self, x: Tensor) -> Tensor:
+        return x.clamp(-1, 1).acos()
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return -super().gradient(wrt, grad, x)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return super().quick_gradient(wrt, -grad, x)
+
+
+def _within_half_turn(x: Tensor) -> tuple[Tensor, Tensor]:
+    """An angle within ±pi/2 and a sign, which give the sine and cosine of pi * x however large."""
+    turns = detach(x).round()
+    half = turns / 2
+    return (x - turns) * math.pi, 1 - 4 * (half - half.floor())
+
+
+class StableSinc(Elementwise):
+    def value(self, x: Tensor) -> Tensor:
+        return torch.where(x.abs() < 1e-10, 1, self.quick_value(clamp_finite(x)))
+
+    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        def near_zero(x: Tensor, grad: Tensor) -> Tensor:
+            return grad * x * _sinc_slope(x * x)
+
+        def away(x: Tensor, grad: Tensor) -> Tensor:
+            angle, sign = _within_half_turn(x)
+            return grad * (sign * (angle.cos() - angle.sin() / math.pi / x) / x)
+
+        return branch(x.abs() < 0.5, near_zero, away, x, grad)
+
+    def flat(self, wrt: int, x: Tensor) -> Tensor:
+        return is_infinite(x)
+
+    def quick_value(self, x: Tensor) -> Tensor:
+        angle, sign = _within_half_turn(x)
+        return sign * angle.sin() / (x * math.pi)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return self.gradient(wrt, grad, x)
+
+
+def safe_acos(input: Tensor) -> Tensor:
+    """The arc cosine, with a finite gradient at ±1 and no NaN past them.
+
+    The cosine of two parallel vectors is 1, where ``torch.acos`` has slope -inf, or is rounded to
+    just above 1, where it is NaN.
+
+    >>> c = torch.tensor([0.0, 1.0, 1.0000001], requires_grad=True)
+    >>> torch.autograd.grad(torch.acos(c).sum(), c)
+    (tensor([-1., -inf, nan]),)
+    >>> torch.autograd.grad(so.safe_acos(c).sum(), c)
+    (tensor([-1.,  0.,  0.]),)
+
+    Args:
+        input: The cosines.
+
+    Edges:
+        At and above 1 the value is 0, and at and below -1 it is pi. The gradient there is 0.
+    """
+    return run(SafeAcos(), input)
+
+
+def safe_asin(input: Tensor) -> Tensor:
+    """The arc sine, with a finite gradient at ±1 and no NaN past them.
+
+    ``torch.asin`` has slope inf at ±1, and is NaN for a sine that rounding left just outside.
+
+    >>> s = torch.tensor([1.0, 1.0000001])
+    >>> torch.asin(s)
+    tensor([1.5708,    nan])
+    >>> so.safe_asin(s)
+    tensor([1.5708, 1.5708])
+
+    Args:
+        input: The sines.
+
+    Edges:
+        At and past ±1 the value is ±pi/2, and the gradient is 0.
+    """
+    return run(SafeAsin(), input)
+
+
+def stable_sinc(input: Tensor) -> Tensor:
+    """``sin(pi * input) / (pi * input)``, and 1 at 0.
+
+    The gradient of ``torch.sinc`` cancels to noise near 0, and its second derivative at 0 is NaN.
+
+    >>> x = torch.tensor(0.0)
+    >>> torch.autograd.functional.hessian(torch.sinc, x)
+    tensor(nan)
+    >>> torch.autograd.functional.hessian(so.stable_sinc, x)
+    tensor(-3.2899)
+
+    Args:
+        input: Any real numbers.
+
+    Edges:
+        None: the derivatives at 0 are the true ones. At ±inf the value and the gradient are 0.
+    """
+    return run(StableSinc(), input)
