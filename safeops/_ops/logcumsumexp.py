@@ -71,7 +71,7 @@ class SafeLogcumsumexp(Operator):
         # Each step adds its element to the mass below the peak, or the old peak if it beats that.
         before = torch.constant_pad_nd(peak, (1, 0), -math.inf).narrow(-1, 0, peak.shape[-1])
         rest = prefixes.scan(prefixes.ratio(torch.minimum(prefixes.x, before), peak))
-        return self._restored(peak + log1p(rest))
+        return self._restored(peak) + self._restored(log1p(rest))
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         unit = Rows(self, None).gradient_unit(grad)

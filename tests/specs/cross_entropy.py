@@ -49,6 +49,12 @@ def _focal_terms(x, labels, floor=None):
     return (miss if floor is None else miss.clamp_min(floor)) ** 2 * surprise
 
 
+def _on_probabilities(x, target):
+    """An integer target would be read as class indices."""
+    is_integer = getattr(target, "dtype", None) is torch.int64
+    return so.cross_entropy(x, target.float() if is_integer else target)
+
+
 def _soft_gradient_magnitude(wrt, grad, x, target):
     demand = abs(target)
     return (
@@ -62,7 +68,7 @@ def _wrong(dtype):
 
 
 def _edges(focus, slope):
-    """For a loss that is `focus` times the cross-entropy, and `slope` times as steep, at p = 1/2."""
+    """At p = 1/2 the loss is `focus` times the cross-entropy, and `slope` times as steep."""
     return lambda dtype: [
         Edge(
             ([[0, -inf, 0], [nan, inf, 1]],),
@@ -109,7 +115,7 @@ SPECS = [
         name="cross_entropy",
         variant="probabilities",
         node="SoftCrossEntropy",
-        call=so.cross_entropy,
+        call=_on_probabilities,
         ranges=((-4, 4), (0, 0.4)),
         scipy=lambda x, target: -_mean(target * special.log_softmax(x, -1)),
         exact=lambda x, target: -_mean(target * exact_log_softmax(x)),

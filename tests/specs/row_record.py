@@ -41,6 +41,8 @@ class RowSpec(Spec):
     #: (wrt, grad, *operands), like `exact`: the sum of the magnitudes of a gradient's terms, for
     #: one whose terms can cancel to nothing.
     gradient_magnitude: Callable | None = None
+    #: dtype -> the largest error, in ULP, that is no miss.
+    tolerance: Callable = lambda dtype: 1 if is_half(dtype) else BOUND
 
     shape = (3, 5)
 
@@ -80,7 +82,8 @@ class RowSpec(Spec):
         value, _ = self.evaluate(inputs, extras)
         at = [_to_exact(x) for x in (*inputs, *extras)]
         exact = self.exact(*at)
-        return _compare("value", inputs, value, exact, (self.magnitude or self.exact)(*at))
+        scale = (self.magnitude or self.exact)(*at)
+        return _compare("value", inputs, value, exact, scale, self.tolerance(value.dtype))
 
     def _gradient_misses(self, inputs, extras):
         at = [_to_exact(x) for x in (*inputs, *extras)]
@@ -91,7 +94,7 @@ class RowSpec(Spec):
         for wrt, got in enumerate(self.evaluate(inputs, extras, grad)[1]):
             exact, scale = np.empty((2, *got.shape), object)
             for index in np.ndindex(got.shape):
-                step = (abs(at[wrt][index]) or 1) * mp.mpf(10) ** (-mp.mp.dps // 2)
+                step = min(abs(at[wrt][index]) or 1, 1) * mp.mpf("1e-60")
                 stepped = at[wrt].copy()
                 stepped[index] += step
                 slopes = (self.exact(*at[:wrt], stepped, *at[wrt + 1 :]) - centre) / step
@@ -100,7 +103,9 @@ class RowSpec(Spec):
             scale = scale.max(-1, keepdims=True) if self.cancels else scale
             if self.gradient_magnitude:
                 scale = np.maximum(scale, self.gradient_magnitude(wrt, to_mp(grad), *at))
-            found += _compare(f"gradient {wrt}", inputs, got, exact, scale)
+            found += _compare(
+                f"gradient {wrt}", inputs, got, exact, scale, self.tolerance(got.dtype)
+            )
         return found
 
     def check_against_scipy(self, data, device):
@@ -133,12 +138,12 @@ def _to_exact(x):
     return to_mp(x) if x.is_floating_point() else x.cpu().numpy()
 
 
-def _compare(what, inputs, got, exact, scale):
+def _compare(what, inputs, got, exact, scale, tolerance):
     exact, scale = (np.broadcast_to(np.asarray(x, object), got.shape) for x in (exact, scale))
     found = []
     for index in np.ndindex(got.shape):
         error = ulp_error(got[index].item(), exact[index], got.dtype, scale[index])
-        if error > (1 if is_half(got.dtype) else BOUND):
+        if error > tolerance:
             at = index, [x.tolist() for x in inputs]
             found.append(Miss(what, at, got[index].item(), float(exact[index]), error))
     return found

@@ -11,7 +11,8 @@ from ..floats import largest
 from .record import Edge
 from .row_record import RowSpec, random_mask
 
-exp = np.vectorize(mp.exp, [object])
+# mpmath is slow far out, where no float can tell the result from 0.
+exp = np.vectorize(lambda x: mp.exp(x if x > -3000 else -inf), [object])
 _log = np.vectorize(mp.log, [object])
 NO_MASK = np.True_
 
