@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .arithmetic import any_of, freeze, is_finite, is_infinite, saturate
+from .arithmetic import any_of, expand_to, freeze, is_finite, is_infinite, saturate
 from .dtypes import cast, has_headroom, wide_dtype, widen
 from .operator import Operands, Operator, count, divided_sum
 from .quick import as_weights, distrust_below, where_positive
@@ -34,6 +34,8 @@ class Aggregate(Operator):
     #: (*inputs) and (wrt, grad, *inputs): the optional shortcut. `grad` may be smaller than they.
     quick_term: ClassVar[Callable[..., Tensor | None]] = Operator._nowhere
     quick_term_gradient: ClassVar[Callable[..., Tensor | None]] = Operator._nowhere
+    #: (*inputs): `quick_shared` for `quick_term_gradient`.
+    quick_term_shared: ClassVar[Callable[..., tuple[Any, ...]]] = Operator._no_statistics
 
     def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
         if not self.mean:
@@ -70,7 +72,7 @@ class Aggregate(Operator):
         if mask is not None and mask.is_floating_point():
             share = widen(share) * self._weights(inputs[0], mask)
             share = saturate(share, unless=~is_finite(grad), dtype=grad.dtype)
-        share = cast(share, grad.dtype).expand(torch.broadcast_shapes(share.shape, inputs[0].shape))
+        share = expand_to(cast(share, grad.dtype), inputs[0])
         if torch.is_grad_enabled() and (flat := self.flat(wrt, *operands)) is not None:
             share = freeze(share, flat)
         return self.term_gradient(wrt, share, *inputs)
@@ -117,8 +119,12 @@ class Aggregate(Operator):
             distrust_below(total, weight.reciprocal())
         return where_positive(weight, total.div_(weight), getattr(self, "fill", 0.0))
 
+    def quick_shared(self, *operands: Any) -> tuple[Any, ...]:
+        return (self.quick_term_shared(*operands[:-1]),)
+
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        *inputs, mask = operands
+        *inputs, mask, shared = operands
+        inputs += shared
         x = inputs[0]
         if mask is None:
             share = grad / (x.numel() // grad.numel()) if self.mean else grad

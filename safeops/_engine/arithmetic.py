@@ -34,6 +34,11 @@ def any_of(flags: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.or_, flags)
 
 
+def expand_to(x: Tensor, other: Tensor) -> Tensor:
+    """x broadcast with `other`. `torch.broadcast_shapes` would import SymPy."""
+    return x if x.shape == other.shape else torch.broadcast_tensors(x, other)[0]
+
+
 def clamp_finite(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Brings x within the finite range of `dtype`, by default its own. NaN stays."""
     largest = min(LARGEST[dtype or x.dtype], LARGEST[x.dtype])

@@ -33,7 +33,7 @@ def run(
     count = len(op.arguments)
     wide = False
     for name, option in op.__dict__.items():
-        if type(option) is float and name != "fill" and needs_float64(option):
+        if type(option) is float and option and name != "fill" and needs_float64(option):
             wide = True
 
     first = operands[0]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .arithmetic import any_of, clamp_finite, is_finite, saturate
+from .arithmetic import any_of, clamp_finite, expand_to, is_finite, saturate
 from .compat import detach
 from .dtypes import LARGEST, cast, widen
 from .operator import Operands, Operator, divided_sum
@@ -66,7 +66,7 @@ def _fit(op: Operator, gradient: Tensor, reach: Tensor, x: Tensor) -> Tensor:
     limit = math.inf if x.dtype is not torch.float16 else -1.0 if op.under_autocast else 1.0
     may_overflow = ~is_finite(reach) if limit == math.inf else ~(reach <= limit)
 
-    gradient = gradient.expand(torch.broadcast_shapes(gradient.shape, x.shape))
+    gradient = expand_to(gradient, x)
     extra = gradient.ndim - x.ndim
     dims = [d for d in range(gradient.ndim) if d < extra or x.shape[d - extra] == 1]
     dims = [d for d in dims if gradient.shape[d] != 1]

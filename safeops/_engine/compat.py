@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -124,6 +126,23 @@ def all_reduce(tensor: Tensor, reduction: str, group_name: str) -> Tensor:
     return collectives.wait_tensor(result)
 
 
+@contextlib.contextmanager
+def inductor_cache_in(folder: str) -> Iterator[None]:
+    """Points Inductor at another cache, and has it forget what it failed to load."""
+    variable = "TORCHINDUCTOR_CACHE_DIR"
+    previous = os.environ.get(variable)
+    os.environ[variable] = folder
+    try:
+        if utils := sys.modules.get("torch._inductor.utils"):
+            utils.clear_caches()
+        yield
+    finally:
+        if previous is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = previous
+
+
 def compile_with_inductor(
     function: Callable[..., list[Tensor]],
     make_examples: Callable[[list[Any]], list[Tensor]],
@@ -137,6 +156,7 @@ def compile_with_inductor(
     small kernel does. Nothing but sizes and strides is checked when the kernel runs.
     """
     from torch._dynamo.source import ConstantSource
+    from torch._functorch.compile_utils import fx_graph_cse
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
@@ -160,9 +180,11 @@ def compile_with_inductor(
     compiler_config: Any = torch.compiler.config
     with config.patch(options), compiler_config.patch(cache_key_tag=cache_tag):
         trace = make_fx(lambda *xs: function(*xs), select_decomp_table(), tracing_mode="symbolic")
-        graph = trace(*examples)
-        graph.graph.eliminate_dead_code()
-        _merge_common_subexpressions(graph)
+        traced = trace(*examples)
+        traced.graph.eliminate_dead_code()
+        # An operator's methods each start from the inputs, so they repeat each other's work.
+        # The new module also leaves behind the shape environment, which the cache can't hash.
+        graph = torch.fx.GraphModule(traced, fx_graph_cse(traced.graph))
         output: Any = graph.graph.output_node()
         results = [node.meta["val"] for node in output.args[0]]
         # Without these two, Inductor may pad or reorder the results' strides.
@@ -171,10 +193,3 @@ def compile_with_inductor(
         with tracing(TracingContext(fake_mode)), V.set_fake_mode(fake_mode):
             compiled: Any = compile_fx_inner(graph, examples, is_inference=True)
     return compiled.current_callable, results
-
-
-def _merge_common_subexpressions(graph: torch.fx.GraphModule) -> None:
-    """An operator's methods each start from the inputs; a reduction must not run twice for it."""
-    from torch._functorch.compile_utils import fx_graph_cse
-
-    graph.graph = fx_graph_cse(graph.graph)

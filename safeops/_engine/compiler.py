@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import copy
 import functools
 import os
+import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +60,7 @@ class CapturingError(Exception):
 
 _kernels: dict[tuple[Any, ...], Kernel] = {}
 _lock = threading.Lock()
+_spare_cache: tempfile.TemporaryDirectory[str] | None = None
 
 
 def _renew_lock() -> None:
@@ -69,7 +73,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def kernel(op: Operator, request: Request) -> Kernel:
-    """The kernel takes the operands, the float options as 0-d tensors, then `incoming`."""
+    """The kernel takes the operands, `incoming`, and then the float options as 0-d tensors."""
     fixed = [float if type(value) is float else value for value in vars(op).values()]
     key = (type(op), request, *fixed)
     if key not in _kernels:
@@ -82,24 +86,50 @@ def kernel(op: Operator, request: Request) -> Kernel:
 
 
 def _compile_or_explain(op: Operator, request: Request) -> Kernel:
+    global _spare_cache
     try:
-        # A new thread has none of the caller's autocast, inference mode, hooks or torch modes.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(_compile, op, request).result()
+        if not _spare_cache and (folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR")):
+            # Dynamo does this halfway through its import, which can't be tried twice.
+            os.makedirs(folder, exist_ok=True)
+        return _compile_apart(op, request, _spare_cache)
     except Exception as error:
-        needs = "Triton" if request.device.type == "cuda" else "a C++ compiler (g++, or set CXX)"
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise RuntimeError(
-            f"{op.name}: could not compile its fused kernel ({reason}). Fusion needs {needs}. "
-            'To run without it, call safeops.set_fusion("off") or set SAFEOPS_FUSION=off.'
-        ) from error
+        # The cache may be damaged or read-only, so try an empty one.
+        spare = _spare_cache or tempfile.TemporaryDirectory(prefix="safeops-")
+        try:
+            built = _compile_apart(op, request, spare)
+        except Exception:
+            cuda = request.device.type == "cuda"
+            needs = "Triton" if cuda else "a C++ compiler (g++, or the one that CXX names)"
+            raise RuntimeError(
+                f"{op.name}: could not compile its fused kernel ({reason}). Fusion needs {needs}. "
+                'To run without it, call safeops.set_fusion("off") or set SAFEOPS_FUSION=off.'
+            ) from error
+    _spare_cache = spare
+    warnings.warn(
+        f"safeops could not use Inductor's cache ({reason}), so this process compiles into a "
+        "temporary one. Delete the cache, or set TORCHINDUCTOR_CACHE_DIR to a writable folder.",
+        stacklevel=2,
+    )
+    return built
+
+
+def _compile_apart(
+    op: Operator, request: Request, cache: tempfile.TemporaryDirectory[str] | None
+) -> Kernel:
+    # A new thread has none of the caller's autocast, inference mode, hooks or torch modes.
+    with (
+        compat.inductor_cache_in(cache.name) if cache else contextlib.nullcontext(),
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        return pool.submit(_compile, op, request).result()
 
 
 @torch.no_grad()
 def _compile(op: Operator, request: Request) -> Kernel:
     numbers = [name for name, value in vars(op).items() if type(value) is float]
     forms = [form for form in request.forms if form is not None]
-    forms += [Form(op.compute_dtype, ())] * len(numbers) + list(request.incoming)
+    forms += [*request.incoming, *[Form(op.compute_dtype, ())] * len(numbers)]
 
     def examples(sizes: list[Any]) -> list[Tensor]:
         return [
@@ -135,10 +165,11 @@ def _formulas(
     pairs = zip(arguments, forms, strict=True)
     given = (x.float() != 0 if form.dtype is torch.bool else x for x, form in pairs)
     operands = [None if form is None else next(given) for form in request.forms]
+    incoming = [next(given) for _ in request.incoming]
     op = copy.copy(op)
     vars(op).update({name: next(given) for name in numbers})
     if request.wanted:
-        *statistics, grad = given
+        *statistics, grad = incoming
         results = careful.gradients(op, request.wanted, grad, operands, statistics)
     else:
         result, kept = careful.value(op, operands)

@@ -29,7 +29,7 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
     if observers.active:
         observers.notify(op, operands)
     if ordinary and fusion.enabled and (plan := kernels.plan_for(op, operands)):
-        result, statistics = plan.forward(operands)
+        result, *statistics = plan.forward([*operands])
         return result, (plan, statistics)
     if ordinary and _has_shortcut(op, operands):
         return _drop_axes(op, shortcut.value(op, operands)), None
@@ -39,33 +39,39 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if compat.autocast_is_on():
         with compat.autocast_off():
-            return _gradients(ctx, grad)
-    return _gradients(ctx, grad)
-
-
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    op, operands, needed = ctx.op, ctx.saved_tensors, ctx.needs_input_grad
-    wanted = tuple([wrt for wrt in range(len(op.arguments)) if needed[wrt + 1]])
+            return _backward(ctx, grad)
+    op, operands, fused = ctx.op, ctx.saved_tensors, ctx.fused
+    needed = ctx.needs_input_grad
+    wanted = _wanted(needed, len(op.arguments))
     if torch.is_grad_enabled() or not compat.are_ordinary((grad, *operands)):
         smooth = torch.is_grad_enabled() or compat.forward_mode_is_active()
         found = careful.gradients(op, wanted, _restore_axes(op, grad), operands, smooth=smooth)
-    elif ctx.fused and (fused := ctx.fused[0].backward(wanted, grad, operands, ctx.fused[1])):
-        found = fused
+    elif fused and (launch := fused[0].backward(wanted, grad, operands)):
+        found = launch([*operands, *fused[1], grad])
     elif _has_shortcut(op, operands):
         found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands)
     else:
         found = careful.gradients(op, wanted, _restore_axes(op, grad), operands)
     results: list[Tensor | None] = [None] * len(needed)
-    for wrt, gradient in zip(wanted, found, strict=True):
-        results[wrt + 1] = gradient
+    for position, wrt in enumerate(wanted):
+        results[wrt + 1] = found[position]
     return tuple(results)
+
+
+@functools.cache
+def _wanted(needed: tuple[bool, ...], inputs: int) -> tuple[int, ...]:
+    """The inputs that need a gradient. The Function's first argument is the operator."""
+    return tuple(wrt for wrt in range(inputs) if needed[wrt + 1])
 
 
 def _has_shortcut(op: Operator, operands: Operands) -> bool:
     # Ranks that mended different elements would disagree on the number of collectives.
     if op.group is not None or not operands[0].is_cpu:
         return False
-    return all([x is None or x.numel() for x in operands])  # noqa: C419 (a list is faster)
+    for x in operands:  # noqa: SIM110 (a generator costs a microsecond more)
+        if x is not None and not x.numel():
+            return False
+    return True
 
 
 def _drop_axes(op: Operator, result: Tensor) -> Tensor:

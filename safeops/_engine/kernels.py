@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import compat, compiler
-from .layout import Geometry, Intake, Layout
+from .layout import Intake, Layout
 from .operator import Operands, Operator
+
+#: Takes a list of the operands and more, which it uses up. Forward, it returns the result and
+#: then the statistics, in the kernel's own layout.
+Launcher = Callable[[list[Tensor]], list[Tensor]]
 
 _MAX_PLANS = 4096
 # Below this torch's own CPU ops use one thread too.
@@ -22,13 +26,10 @@ _plans: dict[tuple[Any, ...], Plan | None] = {}
 
 def plan_for(op: Operator, operands: Operands) -> Plan | None:
     """How to run this call fused, or None if it takes the plain path."""
-    key = (
-        type(op),
-        operands[0].device,
-        torch.get_num_threads() > 1,
-        *op.__dict__.values(),
-        *[x if x is None else (x.shape, x.stride(), x.dtype) for x in operands],
-    )
+    key: Any = [type(op), operands[0].device, torch.get_num_threads() > 1, *op.__dict__.values()]
+    for x in operands:
+        key.append(x is None or (x.shape, x.stride(), x.dtype))
+    key = tuple(key)
     try:
         return _plans[key]
     except KeyError:
@@ -53,64 +54,83 @@ class Plan:
 
     def __init__(self, op: Operator, operands: Operands, layout: Layout) -> None:
         self._layout = layout
-        self._device = operands[0].device
-        self._intakes = [None if x is None else layout.intake(x) for x in operands]
+        self._intakes = self._intakes_for(operands)
         self._axes = [axis for axis in layout.size if axis not in op.dropped]
-
         self._op = copy.copy(op)
         self._op.dims, self._op.rank, self._op.keepdim = layout.dims, len(layout.blocks), True
-        self._numbers = [value for value in vars(op).values() if type(value) is float]
-        # A CUDA graph would keep using a cached tensor after its plan was dropped.
-        self._cpu_numbers = self._number_tensors() if self._device.type == "cpu" else None
 
-        size = math.prod(layout.block_sizes)
-        cpu = self._device.type == "cpu"
+        size, device = math.prod(layout.block_sizes), operands[0].device
+        cpu = device.type == "cpu"
         self._request = compiler.Request(
             forms=tuple(intake and intake.form for intake in self._intakes),
-            device=self._device,
+            device=device,
             threaded=cpu and size > _GRAIN_SIZE and torch.get_num_threads() > 1,
             huge=not cpu and size >= 2**31 - 1,
         )
-        self._kernel = compiler.kernel(self._op, self._request)
-        self._result = layout.dense(self._kernel.results[0].extents, self._axes)
-        self._backwards: dict[Any, tuple[compiler.Kernel, Intake, list[Geometry]]] = {}
-
-    def forward(self, operands: Operands) -> tuple[Tensor, Sequence[Tensor]]:
-        """The result, and the statistics in the kernel's own layout."""
-        result, *statistics = self._kernel.run(self._arguments(operands))
-        return compat.reinterpret(result, *self._result), statistics
+        kernel = compiler.kernel(self._op, self._request)
+        self._statistics = kernel.results[1:]
+        self.forward = self._launcher(kernel, self._intakes, [self._axes])
+        self._backwards: dict[Any, Launcher] = {}
 
     def backward(
-        self, wanted: tuple[int, ...], grad: Tensor, operands: Operands, kept: Sequence[Tensor]
-    ) -> list[Tensor] | None:
-        """The gradients, or None if they take the plain path."""
+        self, wanted: tuple[int, ...], grad: Tensor, operands: Operands
+    ) -> Launcher | None:
+        """What takes the operands, the statistics and `grad`; None if the plain path must."""
         # A saved-tensor hook may hand back other strides than it was given.
-        key = (wanted, grad.stride(), grad.dtype, *[x is None or x.stride() for x in operands])
-        if key not in self._backwards:
-            intakes = [None if x is None else self._layout.intake(x) for x in operands]
-            if intakes != self._intakes:
-                return None
-            intake = self._layout.intake(grad, self._axes)
-            incoming = (*self._kernel.results[1:], intake.form)
-            try:
-                kernel = compiler.kernel(
-                    self._op, self._request._replace(wanted=wanted, incoming=incoming)
-                )
-            except compiler.CapturingError:
-                return None
-            geometries = [
-                self._layout.dense(form.extents, range(-operands[wrt].ndim, 0))
-                for wrt, form in zip(wanted, kernel.results, strict=True)
-            ]
-            self._backwards[key] = kernel, intake, geometries
-        kernel, intake, geometries = self._backwards[key]
-        results = kernel.run([*self._arguments(operands), *kept, intake(grad)])
-        return [compat.reinterpret(x, *g) for x, g in zip(results, geometries, strict=True)]
+        key: list[Any] = [wanted, grad.stride(), grad.dtype]
+        for x in operands:
+            key.append(x is None or x.stride())
+        if launcher := self._backwards.get(tuple(key)):
+            return launcher
+        if self._intakes_for(operands) != self._intakes:
+            return None
+        intake = self._layout.intake(grad, self._axes)
+        request = self._request._replace(wanted=wanted, incoming=(*self._statistics, intake.form))
+        try:
+            kernel = compiler.kernel(self._op, request)
+        except compiler.CapturingError:
+            return None
+        intakes = [*self._intakes, *(Intake(form, None, None) for form in self._statistics), intake]
+        axes = [range(-operands[wrt].ndim, 0) for wrt in wanted]
+        launcher = self._backwards[tuple(key)] = self._launcher(kernel, intakes, axes)
+        return launcher
 
-    def _arguments(self, operands: Operands) -> list[Tensor]:
-        arguments = [take(x) for take, x in zip(self._intakes, operands, strict=True) if take]
-        return arguments + (self._cpu_numbers or self._number_tensors())
+    def _intakes_for(self, operands: Operands) -> list[Intake | None]:
+        return [None if x is None else self._layout.intake(x) for x in operands]
 
-    def _number_tensors(self) -> list[Tensor]:
-        dtype = self._op.compute_dtype
-        return [torch.scalar_tensor(n, dtype=dtype, device=self._device) for n in self._numbers]
+    def _launcher(
+        self,
+        kernel: compiler.Kernel,
+        intakes: Sequence[Intake | None],
+        result_axes: Sequence[Sequence[int]],
+    ) -> Launcher:
+        """Decides all that it can now, since a small call is mostly this Python."""
+        run, device, dtype = kernel.run, self._request.device, self._op.compute_dtype
+        conversions = [(i, take) for i, take in enumerate(intakes) if take and take.is_needed]
+        absent = [i for i, take in enumerate(intakes) if take is None][::-1]
+        views = []
+        for i, (form, axes) in enumerate(zip(kernel.results, result_axes, strict=False)):
+            geometry = self._layout.dense(form.extents, axes)
+            if geometry != form.geometry(self._layout.block_sizes):
+                views.append((i, *geometry))
+
+        numbers = [value for value in vars(self._op).values() if type(value) is float]
+
+        def number_tensors() -> list[Tensor]:
+            return [torch.scalar_tensor(n, dtype=dtype, device=device) for n in numbers]
+
+        # A CUDA graph would keep using cached tensors after their plan was dropped.
+        cached = number_tensors() if device.type == "cpu" else None
+
+        def launch(arguments: list[Tensor]) -> list[Tensor]:
+            for i, take in conversions:
+                arguments[i] = take(arguments[i])
+            for i in absent:
+                del arguments[i]
+            arguments += number_tensors() if cached is None else cached
+            results = list(run(arguments))
+            for i, sizes, strides in views:
+                results[i] = compat.reinterpret(results[i], sizes, strides)
+            return results
+
+        return launch

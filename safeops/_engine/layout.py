@@ -54,14 +54,19 @@ class Intake(NamedTuple):
     copy_as: Geometry | None
     view_as: Geometry | None
 
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.copy_as or self.view_as or self.form.dtype is torch.bool)
+
     def __call__(self, x: Tensor) -> Tensor:
-        if self.copy_as:
-            copy = torch.empty_strided(*self.copy_as, dtype=x.dtype, device=x.device)
-            x = copy.copy_(compat.reinterpret(x, self.copy_as.sizes, x.stride()))
-        if self.form.dtype is torch.bool:
+        form, copy_as, view_as = self
+        if copy_as:
+            copy = torch.empty_strided(*copy_as, dtype=x.dtype, device=x.device)
+            x = copy.copy_(compat.reinterpret(x, copy_as.sizes, x.stride()))
+        if form.dtype is torch.bool:
             # Inductor's CPU code loads bytes several times faster than bools.
-            x = x.view(torch.uint8)
-        return compat.reinterpret(x, *self.view_as) if self.view_as else x
+            x = x.view(dtype=torch.uint8)
+        return compat.reinterpret(x, *view_as) if view_as else x
 
 
 class Layout:

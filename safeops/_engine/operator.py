@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import collective
-from .arithmetic import SUM_SCALE, freeze, is_finite, is_infinite, is_nan, saturate
+from .arithmetic import SUM_SCALE, expand_to, freeze, is_finite, is_infinite, is_nan, saturate
 from .compat import detach
 from .dtypes import has_headroom, widen
 
@@ -76,6 +76,8 @@ class Operator:
     #: the engine recomputes the others. None stands for the formulas above.
     quick_value: Callable[..., Tensor | None]
     quick_gradient: Callable[..., Tensor | None]
+    #: (*operands): work that the `quick_gradient`s share, which they get after the operands.
+    quick_shared: Callable[..., tuple[Any, ...]]
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -177,7 +179,7 @@ class Operator:
     def _flat_at_pole(self, wrt: int, *operands: Any) -> Tensor | None:
         return self.pole(*operands)
 
-    statistics = _no_statistics
+    statistics = quick_shared = _no_statistics
     pole = quick_value = quick_gradient = _nowhere
     outside = _at_pole
     flat = _flat_at_pole
@@ -185,7 +187,7 @@ class Operator:
 
 def count(flags: Tensor, shape: Sequence[int]) -> Tensor:
     """How many flags are set once they are broadcast with `shape`."""
-    return flags.expand(torch.broadcast_shapes(flags.shape, shape)).sum()
+    return expand_to(flags, flags.new_ones(()).expand(shape)).sum()
 
 
 def divided_sum(add_up: Callable[[float], Tensor], divisor: Tensor | None, like: Tensor) -> Tensor:

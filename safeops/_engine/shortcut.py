@@ -6,14 +6,22 @@ An element that the shortcut returns finite is kept whatever its neighbours are.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from . import careful
+from .arithmetic import expand_to
 from .dtypes import cast
+from .elementwise import Elementwise
 from .operator import Operands, Operator
+
+# Picking elements out pays from this size on.
+_WORTH_PICKING = 4096
+# torch computes a tail that doesn't fill its vectors with other code, and other last bits.
+_VECTOR = 64
 
 
 def value(op: Operator, operands: Operands) -> Tensor:
@@ -25,7 +33,7 @@ def value(op: Operator, operands: Operands) -> Tensor:
     result = cast(result, op.dtype)
     if _is_finite(result):
         return result
-    return torch.where(result.isfinite(), result, careful.value(op, operands)[0])
+    return _mend(op, result, operands, lambda *picked: careful.value(op, picked)[0])
 
 
 def gradients(
@@ -33,26 +41,44 @@ def gradients(
 ) -> list[Tensor]:
     promoted = careful.promote(op, operands)
     grad = cast(grad, op.compute_dtype)
+    shared = op.quick_shared(*promoted)
+    everything: Operands = ()
     results = []
     for wrt in wanted:
         x = operands[wrt]
-        result = op.quick_gradient(wrt, grad, *promoted)
+        result = op.quick_gradient(wrt, grad, *promoted, *shared)
         if result is None:
-            everything = (*promoted, *op.statistics(*promoted))
+            everything = everything or (*promoted, *op.statistics(*promoted))
             result = op.gradient(wrt, grad, *everything)
             if (flat := op.flat(wrt, *everything)) is not None:
                 result = torch.where(flat, 0, result)
         if result.shape != x.shape:
-            result = result.expand(torch.broadcast_shapes(result.shape, x.shape))
-            result = result.sum_to_size(x.shape)
+            result = expand_to(result, x).sum_to_size(x.shape)
         result = cast(result, x.dtype)
         if not _is_finite(result):
-            (mended,) = careful.gradients(op, (wrt,), grad, operands)
-            result = torch.where(result.isfinite(), result, mended)
+            result = _mend(op, result, (grad, *operands), partial(_careful_gradient, op, wrt))
         results.append(result)
     return results
+
+
+def _careful_gradient(op: Operator, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
+    return careful.gradients(op, (wrt,), grad, operands)[0]
 
 
 def _is_finite(x: Tensor) -> bool:
     # A sum is the cheapest pass, but finite elements can overflow it.
     return math.isfinite(x.sum().item()) or all(math.isfinite(end.item()) for end in x.aminmax())
+
+
+def _mend(op: Operator, result: Tensor, given: Operands, formula: Callable[..., Tensor]) -> Tensor:
+    """`result`, with `formula(*given)` where it is not finite."""
+    shape = result.shape
+    if (
+        isinstance(op, Elementwise)
+        and result.numel() >= _WORTH_PICKING
+        and torch.broadcast_tensors(*given)[0].shape == shape
+    ):
+        wrong = (result - result).nonzero()
+        wrong = torch.cat([wrong, wrong[:1].expand(-len(wrong) % _VECTOR, -1)]).unbind(1)
+        return result.clone().index_put_(wrong, formula(*(x.expand(shape)[wrong] for x in given)))
+    return torch.where(result.isfinite(), result, formula(*given))
