@@ -1,28 +1,155 @@
 """Numerically safe PyTorch operators: exact inside the domain, finite at its edges."""
 
-from . import nn
+import typing as _typing
+
+from . import _names, nn
 from ._diagnose import NonFiniteError, audit, explain, guard
+from ._diagnose.watch import DomainError, watch
 from ._engine.fusion import set_fusion
+from ._losses.binary import binary_cross_entropy_with_logits, sigmoid_focal_loss
+from ._losses.cross_entropy import cross_entropy, softmax_focal_loss
+from ._losses.dice import dice_loss
+from ._losses.kl_div import kl_div
+from ._losses.regression import huber_loss, l1_loss, logcosh_loss, mse_loss
+from ._losses.rmse import rmse_loss
+from ._losses.softmax_entropy import softmax_entropy, softmax_kl
 from ._losses.sqrt_diff import sqrt_diff_loss
-from ._ops.powers import safe_pow
-from ._ops.quotients import safe_div
-from ._ops.roots import safe_sqrt
-from ._ops.sigmoids import stable_sigmoid
-from ._ops.sums import masked_mean
+from ._ops.angles import angle_between, safe_cosine_similarity
+from ._ops.cdist import safe_cdist
+from ._ops.exponentials import exprel, safe_exp, safe_expm1
+from ._ops.extremes import masked_amax, masked_amin
+from ._ops.hyperbolic import logcosh, safe_acosh, safe_atanh, stable_tanh, tanh_log_det
+from ._ops.log_arithmetic import log1mexp, logdiffexp, safe_logaddexp
+from ._ops.logarithms import safe_log, safe_log1p, safe_log2, safe_log10, safe_xlog1py, safe_xlogy
+from ._ops.logcumsumexp import safe_logcumsumexp
+from ._ops.norms import safe_norm, safe_normalize, safe_pairwise_distance, safe_rms
+from ._ops.piecewise import piecewise
+from ._ops.polar import safe_abs, safe_angle, safe_atan2, safe_hypot
+from ._ops.powers import safe_pow, signed_pow
+from ._ops.products import safe_mul
+from ._ops.quotients import safe_div, safe_reciprocal
+from ._ops.roots import safe_rsqrt, safe_sqrt, sqrt1pm1
+from ._ops.segments import (
+    segment_amax,
+    segment_logsumexp,
+    segment_mean,
+    segment_softmax,
+    segment_std,
+)
+from ._ops.sigmoids import safe_logit, stable_logsigmoid, stable_sigmoid
+from ._ops.softmax import (
+    masked_log_softmax,
+    masked_logsumexp,
+    masked_softmax,
+    safe_log_softmax,
+    safe_logsumexp,
+    safe_softmax,
+)
+from ._ops.softplus import inverse_softplus, log_softplus, stable_softplus
+from ._ops.special import log_i0, stable_log_ndtr
+from ._ops.sums import masked_mean, masked_sum, safe_mean
+from ._ops.trigonometric import safe_acos, safe_asin, stable_sinc
+from ._ops.variances import masked_standardize, masked_std, masked_var, safe_std, safe_var
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DomainError",
     "NonFiniteError",
+    "angle_between",
     "audit",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "dice_loss",
     "explain",
+    "exprel",
     "guard",
+    "huber_loss",
+    "inverse_softplus",
+    "kl_div",
+    "l1_loss",
+    "log1mexp",
+    "log_i0",
+    "log_softplus",
+    "logcosh",
+    "logcosh_loss",
+    "logdiffexp",
+    "masked_amax",
+    "masked_amin",
+    "masked_log_softmax",
+    "masked_logsumexp",
     "masked_mean",
+    "masked_softmax",
+    "masked_standardize",
+    "masked_std",
+    "masked_sum",
+    "masked_var",
+    "mse_loss",
     "nn",
+    "piecewise",
+    "rmse_loss",
+    "safe_abs",
+    "safe_acos",
+    "safe_acosh",
+    "safe_angle",
+    "safe_asin",
+    "safe_atan2",
+    "safe_atanh",
+    "safe_cdist",
+    "safe_cosine_similarity",
     "safe_div",
+    "safe_exp",
+    "safe_expm1",
+    "safe_hypot",
+    "safe_log",
+    "safe_log1p",
+    "safe_log2",
+    "safe_log10",
+    "safe_log_softmax",
+    "safe_logaddexp",
+    "safe_logcumsumexp",
+    "safe_logit",
+    "safe_logsumexp",
+    "safe_mean",
+    "safe_mul",
+    "safe_norm",
+    "safe_normalize",
+    "safe_pairwise_distance",
     "safe_pow",
+    "safe_reciprocal",
+    "safe_rms",
+    "safe_rsqrt",
+    "safe_softmax",
     "safe_sqrt",
+    "safe_std",
+    "safe_var",
+    "safe_xlog1py",
+    "safe_xlogy",
+    "segment_amax",
+    "segment_logsumexp",
+    "segment_mean",
+    "segment_softmax",
+    "segment_std",
     "set_fusion",
+    "sigmoid_focal_loss",
+    "signed_pow",
+    "softmax_entropy",
+    "softmax_focal_loss",
+    "softmax_kl",
+    "sqrt1pm1",
     "sqrt_diff_loss",
+    "stable_log_ndtr",
+    "stable_logsigmoid",
     "stable_sigmoid",
+    "stable_sinc",
+    "stable_softplus",
+    "stable_tanh",
+    "tanh_log_det",
+    "watch",
 ]
+
+# Type checkers would take any name for valid if they saw this.
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _names.missing_attribute(name, __all__)
