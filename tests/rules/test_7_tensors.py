@@ -11,7 +11,8 @@ def test_the_result_is_a_named_node_of_the_inputs_dtype(spec, dtype, path, devic
     inputs, extras = spec.ordinary(dtype, device)
     value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
     assert (value.dtype, value.device) == (dtype, inputs[0].device)
-    assert value.grad_fn.name() == (spec.node or spec.name.title().replace("_", "")) + "Backward"
+    node = spec.node or "".join(map(str.capitalize, spec.name.split("_")))
+    assert value.grad_fn.name() == node + "Backward"
 
 
 def test_half_types_round_once(spec, device):

@@ -46,7 +46,7 @@ def test_forward_mode_on_edges(spec, device):
         (x, *others), extras = spec.materialise(edge, torch.float32, device)
         jacobian = jacfwd(spec.call)(x, *others, *extras).reshape(-1, *x.shape)
         expected = jacrev(spec.call)(x, *others, *extras).reshape(-1, *x.shape)
-        assert expected.isfinite().all() or x.isnan().any()
+        assert expected.isfinite().all() or any(t.isnan().any() for t in (x, *others))
         torch.testing.assert_close(jacobian, expected, equal_nan=True)
 
 
