@@ -1,0 +1,16 @@
+# Sourced by the other scripts: `set_up EXTRA` makes .venv, installs safeops[EXTRA] and enters it.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+set_up() {
+    local venv=${SAFEOPS_VENV:-.venv} torch=${SAFEOPS_TORCH:-2.13.0}
+    local stamp="$venv/installed-$1" wanted
+    wanted="$torch $PWD $(cksum < pyproject.toml)"
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+        echo "Setting up $venv with torch $torch."
+        [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
+        "$venv/bin/pip" install --quiet "torch==$torch" --editable ".[$1]"
+        echo "$wanted" > "$stamp"
+    fi
+    PATH="$(cd "$venv" && pwd)/bin:$PATH"
+}
