@@ -8,6 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._engine import check
+from .pointwise import check_reduction
+
+# Buffers, as in torch, so that they follow `.to()` and are in the state dict.
+_TENSOR_OPTIONS = ("weight", "pos_weight")
+
 
 class LossModule(torch.nn.Module):
     """Calls `function` with its options, which are attributes that may be changed.
@@ -16,6 +22,8 @@ class LossModule(torch.nn.Module):
     """
 
     _function: ClassVar[Callable[..., Tensor]]
+    _means: ClassVar[tuple[str, ...]] = ("mean",)
+    _takes_labels: ClassVar[bool] = False
     _option_names: tuple[str, ...]
 
     def __init_subclass__(cls, function: Callable[..., Tensor] | None = None) -> None:
@@ -25,15 +33,31 @@ class LossModule(torch.nn.Module):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self._option_names = tuple(options)
+        self._check_options(options)
         for name, value in options.items():
-            setattr(self, name, value)
-        self._check_options()
+            if name in _TENSOR_OPTIONS:
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
 
-    def _check_options(self) -> None:
+    def _check_options(self, options: dict[str, Any]) -> None:
         """A bad option fails here, and not at the first batch."""
-        nothing = torch.empty(0, device="meta")
-        options = {**self._options(), "group": None}
-        type(self)._function(nothing, nothing, **options)
+        function = type(self)._function
+        name, trial = function.__name__, dict(options)
+        # Which axes exist, and which shape suits a tensor option, depends on the batch.
+        for option in _TENSOR_OPTIONS:
+            if (value := trial.pop(option, None)) is not None:
+                check.tensor(name, option, value)
+        if (dim := trial.pop("dim", None)) is not None:
+            for axis in dim if isinstance(dim, tuple | list) else (dim,):
+                check.integer(name, "dim", axis)
+        group, reduction = trial.pop("group"), trial.pop("reduction", "mean")
+        check_reduction(name, reduction, group, self._means)
+        if trial:
+            # An empty batch compiles no kernel, and unreduced it gives `watch` nothing to report.
+            nothing = torch.empty(0, 2, device="cpu")
+            labels = nothing[:, 0].long() if self._takes_labels else nothing
+            function(nothing, labels, reduction="none", **trial)
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
@@ -42,4 +66,5 @@ class LossModule(torch.nn.Module):
         return type(self)._function(input, target, mask=mask, **self._options())
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{k}={v!r}" for k, v in self._options().items() if v is not None)
+        shown = {k: v for k, v in self._options().items() if k not in _TENSOR_OPTIONS}
+        return ", ".join(f"{k}={v!r}" for k, v in shown.items() if v is not None)

@@ -1,0 +1,334 @@
+"""Losses on one logit per label: binary cross-entropy and its focal form."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import clamp_finite, magnitude
+from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
+from .._engine.primitives import log1p
+from .._engine.quick import distrust_below
+from .pointwise import PointwiseLoss, Reduction, floored, run_loss
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+# Up to this power, float32 keeps the focal factor within the bound.
+_MILD_GAMMA = 3
+# Below this, log1p(t) is t in any float type.
+_LINEAR_BELOW = 1e-20
+
+
+class Sides(NamedTuple):
+    """A logit's size, and the target's weight on the class that it speaks against, and for."""
+
+    size: Tensor
+    against: Tensor
+    favoured: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, positive: Tensor, negative: Tensor) -> Sides:
+        below = x < 0
+        against = torch.where(below, positive, negative)
+        return cls(magnitude(x), against, torch.where(below, negative, positive))
+
+    def miss(self, weight: Tensor | float = 1.0) -> Tensor:
+        """The part of the cross-entropy that grows with the logit. 0 times inf is 0 here."""
+        return (
+            weight
+            * self.against
+            * torch.where(self.against == 0, clamp_finite(self.size), self.size)
+        )
+
+
+def _signed(x: Tensor, slope: Tensor) -> Tensor:
+    """A slope by the logit's size, as one by the logit."""
+    return torch.where(x < 0, -slope, slope)
+
+
+def _quick_entropy(x: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+    """`positive * softplus(-x) + negative * softplus(x)`."""
+    bend = x.abs().neg_().exp_().log1p_()
+    above = x.relu()
+    below = torch.sub(above, x).add_(bend)
+    return above.add_(bend).mul_(negative).addcmul_(below, positive)
+
+
+class BinaryCrossEntropyWithLogits(PointwiseLoss):
+    """The inputs are the logit, the target, `weight` and `pos_weight`."""
+
+    def positive(self, y: Tensor, pos_weight: Tensor | None) -> Tensor:
+        return y if pos_weight is None else clamp_finite(y * pos_weight)
+
+    def term(
+        self, weight: Tensor, x: Tensor, y: Tensor, scale: Tensor | None, pos_weight: Tensor | None
+    ) -> Tensor:
+        weight = weight if scale is None else weight * scale
+        positive, negative = self.positive(y, pos_weight), 1 - y
+        sides = Sides.of(x, positive, negative)
+        # The tail's square root, so that a large weight meets it before it underflows.
+        half = (sides.size * -0.5).exp()
+        tail = half * half
+        bend = torch.where(tail < _LINEAR_BELOW, half, 1) * weight
+        bend = bend * torch.where(tail < _LINEAR_BELOW, half, log1p(tail))
+        if pos_weight is not None:
+            bend = bend * (positive + negative)
+        return floored(sides.miss(weight) + bend, weight, x, y)
+
+    def term_gradient(
+        self,
+        wrt: int,
+        grad: Tensor,
+        x: Tensor,
+        y: Tensor,
+        scale: Tensor | None,
+        pos_weight: Tensor | None,
+    ) -> Tensor:
+        if scale is not None:
+            grad = torch.where(grad.abs() < torch.inf, clamp_finite(grad * scale), grad)
+        if wrt == 1:
+            return grad * self.target_slope(clamp_finite(x), pos_weight)
+        size, against, favoured = Sides.of(x, self.positive(y, pos_weight), 1 - y)
+        half = (size * -0.5).exp()
+        pull = favoured * half
+        right = grad * against - pull * grad * half
+        slope = torch.where(against == 0, right, grad * clamp_finite(against - pull * half))
+        return _signed(x, slope / (1 + half * half))
+
+    def target_slope(self, x: Tensor, pos_weight: Tensor | None) -> Tensor:
+        if pos_weight is None:
+            return -x
+        bend = log1p((-magnitude(x)).exp())
+        return clamp_finite((pos_weight - 1) * bend - torch.where(x < 0, pos_weight * x, x))
+
+    def quick_term(
+        self, x: Tensor, y: Tensor, scale: Tensor | None, pos_weight: Tensor | None
+    ) -> Tensor:
+        result = _quick_entropy(x, y if pos_weight is None else y * pos_weight, 1 - y)
+        if scale is None and pos_weight is None:
+            return result
+        # A weight would magnify what a term has lost to underflow.
+        distrust_below(result, x.abs().neg_().exp_())
+        return result if scale is None else result.mul_(scale)
+
+    def quick_term_gradient(
+        self,
+        wrt: int,
+        grad: Tensor,
+        x: Tensor,
+        y: Tensor,
+        scale: Tensor | None,
+        pos_weight: Tensor | None,
+    ) -> Tensor | None:
+        if scale is not None:
+            grad = grad * scale
+        if wrt == 1:
+            return (x * grad).neg_() if pos_weight is None else None
+        yes, no = x.sigmoid(), x.neg().sigmoid_()
+        positive = y if pos_weight is None else y * pos_weight
+        slope = (yes * (1 - y)).addcmul_(no, positive, value=-1)
+        return distrust_below(slope.mul_(grad), yes.mul_(no))
+
+
+class SigmoidFocalLoss(PointwiseLoss):
+    alpha: float | None
+    gamma: float
+    #: Whether gamma is 2, which needs neither `pow` nor float64.
+    squares: bool
+
+    def parts(self, x: Tensor, y: Tensor) -> tuple[Sides, Tensor, Tensor, Tensor]:
+        """The sides, `exp(-abs(x))`, the cross-entropy less its `miss`, and `1 - p_t`."""
+        if not self.squares:
+            x, y = widen(x), widen(y)
+        sides = Sides.of(x, y, 1 - y)
+        tail = (-sides.size).exp()
+        return sides, tail, log1p(tail), (sides.against + sides.favoured * tail) / (1 + tail)
+
+    def focused(self, factor: Tensor, error: Tensor) -> Tensor:
+        """`factor * error**gamma`. Where the error underflows, so does what this multiplies."""
+        if self.squares:
+            return factor * error * error
+        return factor * torch.where(error == 0, 1, error) ** self.gamma
+
+    def balanced(self, factor: Tensor, y: Tensor) -> Tensor:
+        if self.alpha is None:
+            return factor
+        return factor * (self.alpha * y + (1 - self.alpha) * (1 - y))
+
+    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        y = y.clamp(0, 1)
+        sides, _, bend, error = self.parts(x, y)
+        weight = self.balanced(weight, y)
+        # A class of weight 0 adds nothing, even at an infinite logit.
+        entropy = sides.miss() + bend
+        if self.alpha is not None:
+            entropy = torch.where(weight == 0, clamp_finite(entropy), entropy)
+        return self.focused(weight, error) * entropy
+
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        x, y = clamp_finite(x), torch.where(y < 0, 0, torch.where(y > 1, 1, y))
+        if wrt == 1:
+            return cast(grad * self.target_slope(x, y), grad.dtype)
+        (size, against, favoured), tail, bend, error = self.parts(x, y)
+        # The derivative of log(error), less its factor `against - favoured`.
+        rate = tail / torch.where(error == 0, 1, error * (1 + tail))
+        sharpening = (against * size + bend) * rate * (against - favoured) * self.gamma
+        slope = (against - favoured * tail + sharpening) / (1 + tail)
+        return _signed(x, cast(self.focused(self.balanced(grad, y), error) * slope, grad.dtype))
+
+    def target_slope(self, x: Tensor, y: Tensor) -> Tensor:
+        x, y = widen(x), widen(y)
+        (size, against, _), _, bend, error = self.parts(x, y)
+        entropy = against * size + bend
+        # Once the error underflows, it and the entropy both are exp(-size).
+        lost = error < SMALLEST_NORMAL[x.dtype]
+        error = torch.where(lost, 1, error)
+        focus = torch.where(lost, (size * -self.gamma).exp(), error**self.gamma)
+        share = self.balanced(focus, y)
+        ratio = torch.where(lost, 1, entropy / error)
+        slope = -share * x - share * clamp_finite(ratio) * (x * 0.5).tanh() * self.gamma
+        if self.alpha is not None:
+            slope = slope + (2 * self.alpha - 1) * focus * entropy
+        return clamp_finite(slope)
+
+    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
+        return self.term_outside(x, y) if wrt else None
+
+    def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
+        return (y < 0) | (y > 1)
+
+    def quick_parts(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        """Both probabilities, both targets, the entropy, the error, and the two factors."""
+        if self.gamma > _MILD_GAMMA:
+            x, y = widen(x), widen(y)
+        positive = y.clamp(0, 1)
+        negative, yes, no = 1 - positive, x.sigmoid(), x.neg().sigmoid_()
+        error = (yes * negative).addcmul_(no, positive)
+        focus = error.pow(self.gamma)
+        if self.alpha is not None:
+            focus.mul_((positive * self.alpha).add_(negative, alpha=1 - self.alpha))
+        return yes, no, positive, negative, _quick_entropy(x, positive, negative), error, focus
+
+    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
+        *_, entropy, _, focus = self.quick_parts(x, y)
+        return cast(entropy.mul_(focus), x.dtype)
+
+    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
+        if wrt == 1:
+            return None
+        yes, no, positive, negative, entropy, error, focus = self.quick_parts(x, y)
+        slope = (yes * negative).addcmul_(no, positive, value=-1)
+        spread = yes.mul_(no)
+        slope.addcmul_(entropy.div_(error).mul_(spread), negative.sub_(positive), value=self.gamma)
+        distrust_below(slope, torch.minimum(spread, error.pow_(self.gamma), out=spread))
+        return cast(slope.mul_(focus.mul_(grad)), x.dtype)
+
+
+def _factor(name: str, argument: str, value: Any, input: Tensor) -> Tensor | None:
+    """A tensor option that broadcasts to the input's shape, as floats without a gradient."""
+    if value is None:
+        return None
+    check.tensor(name, "input", input)
+    check.tensor(name, argument, value)
+    sizes = zip(reversed(value.shape), reversed(input.shape), strict=False)
+    if value.ndim > input.ndim or any(m != n and m != 1 for m, n in sizes):
+        raise ValueError(
+            f"{name}: {argument} must broadcast to the input's shape {tuple(input.shape)}, got "
+            f"{tuple(value.shape)}. Axes line up from the end: for the channels of an "
+            f"(N, C, H, W) input, pass {argument}.view(-1, 1, 1)."
+        )
+    factor: Tensor = value.detach()
+    return factor if factor.is_floating_point() else factor.float()
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``-target * log(sigmoid(input)) - (1 - target) * log(sigmoid(-input))``.
+
+    torch's is NaN for an infinite logit, even one on the right side, and rounds the loss or the
+    gradient of a confident, correct prediction to 0.
+
+    >>> logits, labels = torch.tensor([-torch.inf, -20.0]), torch.zeros(2)
+    >>> torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    tensor([nan, 0.])
+    >>> so.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    tensor([0.0000e+00, 2.0612e-09])
+
+    Args:
+        input: The logits.
+        target: The probabilities of the positive class, which broadcast to the input's shape.
+        weight: Multiplies each term. As in torch, and unlike ``mask``, it leaves the mean's
+            denominator alone. It gets no gradient.
+        pos_weight: Multiplies the positive class's part of each term. It gets no gradient.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        An infinite logit on the right side adds 0. On the wrong side it gives inf, with gradient
+        ``sigmoid(input) - target``. A mean of nothing is 0.
+    """
+    name = "binary_cross_entropy_with_logits"
+    factors = _factor(name, "weight", weight, input), _factor(name, "pos_weight", pos_weight, input)
+    definition = BinaryCrossEntropyWithLogits
+    return run_loss(definition, (), input, target, reduction, mask, group, *factors)
+
+
+def sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    alpha: float | None = None,
+    gamma: float = 2.0,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """Binary cross-entropy times ``(1 - p_t)**gamma``, where ``p_t`` is the target's probability.
+
+    Written out, ``1 - p_t`` rounds to 0 for a confident prediction, and for ``gamma`` below 1 its
+    power then has a NaN gradient.
+
+    >>> x = torch.tensor([20.0], requires_grad=True)
+    >>> torch.autograd.grad(-(1 - x.sigmoid()) ** 0.5 * x.sigmoid().log(), x)
+    (tensor([nan]),)
+    >>> torch.autograd.grad(so.sigmoid_focal_loss(x, torch.ones(1), gamma=0.5), x)
+    (tensor([-1.4036e-13]),)
+
+    Args:
+        input: The logits.
+        target: The probabilities of the positive class, which broadcast to the input's shape.
+            ``p_t`` is ``target * sigmoid(input) + (1 - target) * sigmoid(-input)``.
+        alpha: The weight of the positive class; the negative one gets ``1 - alpha``. With
+            ``None`` both get 1.
+        gamma: How much easy examples are turned down, from 0 (not at all) up.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        A target outside [0, 1] counts as 0 or 1, and has gradient 0. An infinite logit on the
+        right side adds 0; on the wrong side it gives inf, with a gradient that leads back. A mean
+        of nothing is 0.
+    """
+    name = "sigmoid_focal_loss"
+    gamma = check.number(name, "gamma", gamma, at_least=0)
+    alpha = check.optional_number(name, "alpha", alpha)
+    if alpha is not None and not 0 <= alpha <= 1:
+        raise ValueError(
+            f"{name}: alpha must be from 0 to 1, got {alpha}. Pass None to weigh both classes by 1."
+        )
+    options = alpha, gamma, bool(gamma == 2)
+    return run_loss(SigmoidFocalLoss, options, input, target, reduction, mask, group)

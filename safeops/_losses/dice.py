@@ -1,0 +1,227 @@
+"""The Dice loss of segmentation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._engine import check, collective
+from .._engine.aggregate import kept
+from .._engine.arithmetic import product
+from .._engine.call import run
+from .._engine.compat import detach
+from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom, widen
+from .._engine.operator import Operands, Operator, count
+from .._engine.quick import as_weights, distrust_below, where_positive
+from .._ops.lengths import nonzero, quick_share
+from .pointwise import Reduction, check_reduction
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def _sum(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return x.sum(dims, keepdim=True) if dims else x
+
+
+def _as_probability(x: Tensor) -> Tensor:
+    """x within [0, 1], with slope 1 even beyond, so that second derivatives match the first."""
+    inside = x.clamp(0, 1)
+    return torch.where(inside == x, x, detach(inside)) if torch.is_grad_enabled() else inside
+
+
+class DiceLoss(Operator):
+    """Two reductions in one operator, so that half types round once.
+
+    The operands are input, target, mask and `regions`, which has one element per Dice score.
+    Its shape tells a kernel, in which axes merge, the axes of one score from the others.
+    """
+
+    arguments = ("input", "target")
+    is_loss = True
+
+    smooth: float
+    mean: bool
+    #: Whether a region spans the batch, and so all ranks of `group`.
+    pooled: bool
+
+    def within(self, regions: Tensor) -> list[int]:
+        return [dim for dim in self.dims if regions.shape[dim] == 1]
+
+    def between(self, regions: Tensor) -> list[int]:
+        return [dim for dim in self.dims if regions.shape[dim] != 1]
+
+    def region_sum(self, x: Tensor, regions: Tensor) -> Tensor:
+        total = _sum(widen(x), self.within(regions))
+        return collective.sum_across(total, self.group) if self.group and self.pooled else total
+
+    def overall_sum(self, x: Tensor, regions: Tensor) -> Tensor:
+        total = _sum(x, self.between(regions))
+        return collective.sum_across(total, self.group) if self.group and not self.pooled else total
+
+    def unpack(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
+        """The probabilities, with 0 where they are masked out, their weights, and `smooth`."""
+        x, y = _as_probability(x), _as_probability(y).expand_as(x)
+        if mask is None:
+            return x, y, None, self.smooth
+        x, y = torch.where(kept(mask), x, 0), torch.where(kept(mask), y, 0)
+        if not mask.is_floating_point():
+            return x, y, None, self.smooth
+        weights = widen(mask.clamp_min(0))
+        if has_headroom(x):
+            return x, y, weights, self.smooth
+        # Only weights whose sum could overflow are scaled down.
+        excess = (self.amax(weights.expand_as(x)) * 2.0**-32).clamp_min(1)
+        return x, y, weights / excess, excess.reciprocal() * self.smooth
+
+    def statistics(
+        self, x: Tensor, y: Tensor, mask: Tensor | None, regions: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Each region's denominator, its score and its loss; and what their sum is divided by."""
+        x, y, weights, smooth = self.unpack(x, y, mask)
+
+        def add_up(terms: Tensor) -> Tensor:
+            return self.region_sum(terms if weights is None else terms * weights, regions)
+
+        size = add_up(x + y) + smooth
+        divisor = nonzero(size)
+        if has_headroom(x):
+            score = (2 * add_up(widen(x) * y) + smooth) / divisor
+        else:
+            # The product of two faint probabilities would underflow.
+            share = (x if weights is None else x * weights) / divisor
+            score = (
+                2 * self.region_sum(share * y, regions) + torch.ones_like(size) * smooth / divisor
+            )
+        # 1 - score, free of cancellation.
+        loss = add_up(x * (1 - y) + y * (1 - x)) / divisor
+        ones = torch.ones_like(size)
+        return size, score, loss, nonzero(self.overall_sum(ones, regions)) if self.mean else ones
+
+    def value(self, *operands: Any) -> Tensor:
+        regions, _, _, loss, number = operands[3:]
+        total = self.overall_sum(loss, regions)
+        return total / number if self.mean else total
+
+    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        x, y, weights, _ = self.unpack(*operands[:3])
+        size, score, _, number = operands[4:]
+        slope = score - 2 * (x if wrt else y)
+        if weights is not None:
+            slope = slope * weights
+        if has_headroom(x):
+            return cast(slope * (grad / (number * nonzero(size))), grad.dtype)
+        return product(slope / number, grad, over=(nonzero(size),))
+
+    def flat(self, wrt: int, x: Tensor, y: Tensor, mask: Tensor | None, *rest: Tensor) -> Tensor:
+        size, score = rest[1:3]
+        if wrt:
+            beyond = (y < 0) | (y > 1)
+        else:
+            # Past an edge the gradient stays only where it leads back.
+            rising = score >= 2 * y.clamp(0, 1)
+            beyond = ((x < 0) & rising) | ((x > 1) & ~rising)
+        flat = beyond | (size == 0)
+        return flat if mask is None else flat | ~kept(mask)
+
+    def count_outside(self, operands: Operands, shape: Sequence[int]) -> Tensor | int:
+        x, y, mask, _, size = operands[:5]
+        outside = (x < 0) | (x > 1) | (y < 0) | (y > 1)
+        return count(outside if mask is None else outside & kept(mask), x.shape) + (size == 0).sum()
+
+    def quick_shared(
+        self, x: Tensor, y: Tensor, mask: Tensor | None, regions: Tensor
+    ) -> tuple[Any, ...]:
+        """The probabilities that count, and the denominators; None unless all is ordinary."""
+        y = y.expand_as(x)
+        if mask is not None:
+            if mask.is_floating_point():
+                return (None,)
+            mask = as_weights(mask, x.dtype)
+            x, y = where_positive(mask, x), where_positive(mask, y)
+        for low, high in (x.aminmax(), y.aminmax()):
+            if not (low.item() >= 0 and high.item() <= 1):
+                return (None,)
+        within = self.within(regions)
+        size = (_sum(x, within) + _sum(y, within)).add_(self.smooth)
+        # Products that underflow are then lost in the rounding.
+        distrust_below(size, size, math.sqrt(SMALLEST_NORMAL[x.dtype]) ** 0.25)
+        return ((x, y, mask, size),)
+
+    def quick_value(self, *operands: Any) -> Tensor | None:
+        (shared,), regions = self.quick_shared(*operands), operands[3]
+        if shared is None:
+            return None
+        x, y, _, size = shared
+        loss = _sum((1 - y).mul_(x).addcmul_(1 - x, y), self.within(regions)).div_(size)
+        total = _sum(loss, self.between(regions))
+        return total.div_(loss.numel() // total.numel()) if self.mean else total
+
+    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
+        regions, shared = operands[3:]
+        if shared is None:
+            return None
+        x, y, mask, size = shared
+        score = _sum(x * y, self.within(regions)).mul_(2).add_(self.smooth).div_(size)
+        share = quick_share(grad, size * (size.numel() // grad.numel()) if self.mean else size)
+        result = torch.sub(score, x if wrt else y, alpha=2).mul_(share)
+        return result if mask is None else where_positive(mask, result)
+
+
+def dice_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    dim: int | Sequence[int] | None = None,
+    smooth: float = 1.0,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``1 - (2 * sum(input * target) + smooth) / (sum(input) + sum(target) + smooth)``.
+
+    Written out, the sums over an image overflow in float16, an empty region is 0/0 without
+    ``smooth``, and the loss of a good prediction cancels.
+
+    >>> x = torch.ones(256, 256, dtype=torch.float16)
+    >>> 1 - (2 * (x * x).sum() + 1) / (x.sum() + x.sum() + 1)
+    tensor(nan, dtype=torch.float16)
+    >>> so.dice_loss(x, x)
+    tensor(0., dtype=torch.float16)
+
+    Args:
+        input: The predicted probabilities, not logits.
+        target: The true probabilities or 0/1 labels, which broadcast to the input's shape.
+        dim: The axes that the sums run over, by default all. Each position along the others is a
+            region with a loss of its own.
+        smooth: Added to the numerator and the denominator.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``, over the regions.
+        mask: Which elements of the input count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks each hold a part of the first axis.
+
+    Edges:
+        A region whose ratio is 0/0, or that is all masked out, has loss 0 and gradient 0, and
+        still counts in the mean. A probability outside [0, 1] counts as 0 or 1; an input there
+        keeps its gradient if that leads back, and a target has gradient 0. With ``smooth=0`` and
+        a target that is all 0, any other prediction has loss 1 and so no gradient.
+    """
+    name = "dice_loss"
+    check.target(name, input, target)
+    group_name = check_reduction(name, reduction, group)
+    dims, axes = check.dims(name, dim, input.ndim), tuple(range(-input.ndim, 0))
+    shape = [1 if axis in dims else input.shape[axis] for axis in axes]
+    smooth = check.number(name, "smooth", smooth, at_least=0)
+    pooled = group_name is not None and (not axes or axes[0] in dims)
+    return run(
+        DiceLoss(smooth, reduction == "mean", pooled),
+        input,
+        target,
+        check.mask(name, mask, input.shape, weights=True),
+        input.new_zeros((), dtype=torch.float32).expand(shape),
+        dims=dims if reduction == "none" else axes,
+        group=group_name,
+    )

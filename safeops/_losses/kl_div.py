@@ -1,0 +1,153 @@
+"""The Kullback-Leibler divergence between given probabilities."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import clamp_finite, is_infinite, product
+from .._engine.dtypes import SMALLEST, cast, has_headroom, widen
+from .._engine.quick import where_positive
+from .pointwise import PointwiseLoss, check_reduction, floored, run_loss
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+KlReduction = Literal["mean", "batchmean", "sum", "none"]
+KL_MEANS = ("mean", "batchmean")
+
+
+class KlDiv(PointwiseLoss):
+    log_target: bool
+    #: For "batchmean", how many terms make one sample.
+    sample_size: float | None
+
+    def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
+        if self.sample_size is None:
+            return super().statistics(*operands)
+        if self.group is None:
+            return (super().statistics(*operands)[0] / self.sample_size,)
+        # Each rank's samples may have another length.
+        x, mask = operands[0], operands[-1]
+        return (self.sum(self._weights(x, mask).expand_as(x) / self.sample_size),)
+
+    def impossible(self, y: Tensor) -> Tensor:
+        return y == -math.inf if self.log_target else y <= 0
+
+    def log_ratio(self, x: Tensor, y: Tensor) -> Tensor:
+        """`log(target) - input` in the widest float, since it cancels near the optimum."""
+        impossible = self.impossible(y)
+        y = widen(torch.where(impossible, 1, y))
+        return (y if self.log_target else y.log()) - torch.where(impossible, clamp_finite(x), x)
+
+    def times_target(self, y: Tensor, *factors: Tensor) -> Tensor:
+        """The product of the target's probability and finite factors."""
+        if not self.log_target:
+            return product(*factors, y.clamp_min(0))
+        root = clamp_finite((clamp_finite(y) * 0.5).exp())
+        return product(*factors, root, root)
+
+    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        ratio = self.log_ratio(x, y)
+        if has_headroom(x) and not self.log_target:
+            return weight * y.clamp_min(0) * ratio
+        term = floored(self.times_target(y, weight, clamp_finite(ratio)), weight, x, y)
+        return torch.where(is_infinite(ratio) & (is_infinite(x) | is_infinite(y)), ratio, term)
+
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        if wrt == 0:
+            if self.log_target:
+                root = clamp_finite((clamp_finite(y) * 0.5).exp())
+                return -grad * root * root
+            return -grad * clamp_finite(y)
+        slope = clamp_finite(self.log_ratio(x, y) + 1)
+        result = self.times_target(y, grad, slope) if self.log_target else grad * slope
+        return cast(result, grad.dtype)
+
+    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
+        return self.impossible(y) if wrt or self.log_target else y < 0
+
+    def term_outside(self, x: Tensor, y: Tensor) -> Tensor | None:
+        return None if self.log_target else y < 0
+
+    def quick_value(self, *operands: Any) -> Tensor | None:
+        result = super().quick_value(*operands)
+        return result if result is None or not self.sample_size else result.mul_(self.sample_size)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
+        grad = grad * self.sample_size if self.sample_size else grad
+        return super().quick_gradient(wrt, grad, *operands)
+
+    def quick_log_ratio(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.log_target:
+            return y - x
+        positive = y.expand_as(x).clamp_min(SMALLEST[y.dtype])
+        return cast(widen(positive).log_().sub_(x), x.dtype)
+
+    def quick_times_target(self, y: Tensor, factor: Tensor) -> Tensor:
+        if not self.log_target:
+            return factor * y.relu()
+        root = (y * 0.5).exp_()
+        return (factor * root).mul_(root)
+
+    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.quick_times_target(y, self.quick_log_ratio(x, y))
+
+    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
+        if wrt == 0:
+            return self.quick_times_target(y.expand_as(x), -grad)
+        if self.log_target:
+            return None
+        slope = widen(y.expand_as(x).clamp_min(SMALLEST[y.dtype])).log_().sub_(x).add_(1)
+        return where_positive(y, cast(slope, x.dtype).mul_(grad))
+
+
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    *,
+    reduction: KlReduction = "mean",
+    log_target: bool = False,
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``target * (log(target) - input)``, for log-probabilities ``input``.
+
+    ``F.kl_div`` is NaN for a class that both sides rule out, and its gradient for a zero target is
+    NaN. For two sets of logits, :func:`softmax_kl` needs less memory.
+
+    >>> p = torch.tensor([0.5, 0.5, 0.0])
+    >>> torch.nn.functional.kl_div(p.log(), p, reduction="sum")
+    tensor(nan)
+    >>> so.kl_div(p.log(), p, reduction="none")[2]
+    tensor(0.)
+
+    Args:
+        input: The model's log-probabilities.
+        target: The true probabilities, which broadcast to the input's shape.
+        reduction: ``"batchmean"`` divides the sum by the size of the first axis, which gives the
+            mean divergence. As in torch, ``"mean"`` divides by the number of terms. Or ``"sum"``
+            or ``"none"``.
+        log_target: Whether ``target`` holds log-probabilities.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`. For
+            ``"batchmean"``, a sample counts by the share of its terms that the mask keeps.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        A target at or below probability 0 adds 0, whatever the input short of NaN, and has
+        gradient 0. Any other target on an input of -inf gives inf, with gradient ``-target``. A
+        mean of nothing is 0.
+    """
+    name = "kl_div"
+    check.tensor(name, "input", input)
+    sample_size = None
+    check_reduction(name, reduction, group, KL_MEANS)
+    if reduction == "batchmean":
+        reduction = "mean"
+        sample_size = torch.sym_float(torch.sym_max(1, math.prod(input.shape[1:])))
+    options = check.flag(name, "log_target", log_target), sample_size
+    return run_loss(KlDiv, options, input, target, reduction, mask, group)

@@ -1,0 +1,259 @@
+"""Losses on the difference between prediction and target."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import is_infinite, is_nan
+from .._engine.dtypes import cast, has_headroom, widen
+from .._engine.primitives import expm1, log1p
+from .pointwise import PointwiseLoss, Reduction, run_loss
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+# Outside these, logcosh(d) is d**2 / 2 or abs(d) to the last bit of any float type.
+_QUADRATIC_BELOW, _LINEAR_ABOVE = 1e-9, 1e18
+
+
+def logcosh_of(d: Tensor) -> Tensor:
+    size = d.abs()
+    grown = expm1(size.clamp_max(20))
+    return torch.where(size > 20, size - 0.6931471805599453, log1p(grown * grown / (2 * grown + 2)))
+
+
+def _times_gap(factor: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """`factor * (x - y)` in the widest float, even where the difference alone overflows."""
+    if has_headroom(x):
+        return factor * (widen(x) - widen(y))
+    overflows = is_infinite(x - y)
+    half = torch.where(overflows, 0.5, torch.ones_like(x))
+    return factor * (x * half - y * half) / half
+
+
+class DifferenceLoss(PointwiseLoss):
+    """A loss whose two gradients differ only in sign."""
+
+    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def quick_slope(self, gap: Tensor) -> Tensor:
+        """The derivative by `gap`, which it may overwrite."""
+        raise NotImplementedError
+
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        result = self.input_gradient(grad, x, y)
+        return -result if wrt else result
+
+    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return self.quick_slope(y - x if wrt else x - y).mul_(grad)
+
+
+class MseLoss(DifferenceLoss):
+    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return _times_gap(_times_gap(weight, x, y), x, y)
+
+    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return cast(2 * _times_gap(grad, x, y), grad.dtype)
+
+    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.nn.functional.mse_loss(x, y.expand_as(x), reduction="none")
+
+    def quick_slope(self, gap: Tensor) -> Tensor:
+        return gap.add_(gap)
+
+
+class L1Loss(DifferenceLoss):
+    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return _times_gap(weight, x, y).abs()
+
+    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        gap = x - y
+        return grad * torch.where(is_nan(gap), gap, gap.sign())
+
+    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
+        return x - y == 0
+
+    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x - y).abs_()
+
+    def quick_slope(self, gap: Tensor) -> Tensor:
+        # `sign` drops a NaN, which adding 0 times the gap brings back.
+        return gap.sign().add_(gap, alpha=0)
+
+
+class HuberLoss(DifferenceLoss):
+    delta: float
+
+    def capped(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x - y).clamp(-self.delta, self.delta)
+
+    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        # At half the size, the difference can't overflow.
+        capped = self.capped(x, y)
+        return weight * capped * (x * 0.5 - y * 0.5 - capped * 0.25) * 2
+
+    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return grad * self.capped(x, y)
+
+    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
+        gap = x - y
+        capped = gap.clamp(-self.delta, self.delta)
+        return gap.sub_(capped, alpha=0.5).mul_(capped)
+
+    def quick_slope(self, gap: Tensor) -> Tensor:
+        return gap.clamp_(-self.delta, self.delta)
+
+
+class LogcoshLoss(DifferenceLoss):
+    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        gap = x - y
+        size = gap.abs()
+        linear = _times_gap(weight, x, y).abs()
+        term = torch.where(size < _QUADRATIC_BELOW, linear * size * 0.5, weight * logcosh_of(gap))
+        return torch.where(size > _LINEAR_ABOVE, linear, term)
+
+    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return grad * (x - y).tanh()
+
+    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
+        return logcosh_of(x - y)
+
+    def quick_slope(self, gap: Tensor) -> Tensor:
+        return gap.tanh_()
+
+
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``(input - target)**2``, with a mask for missing targets.
+
+    Multiplying ``F.mse_loss`` by a mask lets a NaN target through. It is also NaN for an empty
+    batch, and only warns when it broadcasts an ``(n, 1)`` input against an ``(n,)`` target.
+
+    >>> prediction, label = torch.tensor([0.5, 2.0]), torch.tensor([1.5, torch.nan])
+    >>> known = ~label.isnan()
+    >>> ((prediction - label).square() * known).sum() / known.sum()
+    tensor(nan)
+    >>> so.mse_loss(prediction, label, mask=known)
+    tensor(1.)
+
+    Args:
+        input: The predictions.
+        target: The labels, which broadcast to the input's shape.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        A mean of nothing is 0. A loss too large for the dtype saturates and keeps its gradient.
+    """
+    return run_loss(MseLoss, (), input, target, reduction, mask, group)
+
+
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``abs(input - target)``, with a mask for missing targets.
+
+    Selecting the known targets for ``F.l1_loss`` gives NaN for a batch that has none.
+
+    >>> depth, measured = torch.tensor([0.5, 2.0]), torch.zeros(2)
+    >>> known = measured > 0
+    >>> torch.nn.functional.l1_loss(depth[known], measured[known])
+    tensor(nan)
+    >>> so.l1_loss(depth, measured, mask=known)
+    tensor(0.)
+
+    Args:
+        input: The predictions.
+        target: The labels, which broadcast to the input's shape.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        The gradient is 0 where input equals target. A mean of nothing is 0.
+    """
+    return run_loss(L1Loss, (), input, target, reduction, mask, group)
+
+
+def huber_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    delta: float = 1.0,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``d**2 / 2`` for ``d = abs(input - target)`` up to ``delta``, and a straight line beyond.
+
+    With ``F.huber_loss``, a NaN target has a NaN gradient even where ``torch.where`` drops its term.
+
+    >>> q, label = torch.tensor([0.5, 2.0], requires_grad=True), torch.tensor([1.0, torch.nan])
+    >>> known = ~label.isnan()
+    >>> terms = torch.nn.functional.huber_loss(q, label, reduction="none")
+    >>> torch.autograd.grad(torch.where(known, terms, 0).sum(), q)
+    (tensor([-0.5000,     nan]),)
+    >>> torch.autograd.grad(so.huber_loss(q, label, mask=known), q)
+    (tensor([-0.5000,  0.0000]),)
+
+    Args:
+        input: The predictions.
+        target: The labels, which broadcast to the input's shape.
+        delta: Where the parabola ends, and the largest slope.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        An infinite difference gives inf, with slope ``±delta``. A mean of nothing is 0.
+    """
+    options: tuple[Any, ...] = (check.number("huber_loss", "delta", delta, above=0),)
+    return run_loss(HuberLoss, options, input, target, reduction, mask, group)
+
+
+def logcosh_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``log(cosh(input - target))``: quadratic near the target, and linear far from it.
+
+    Written out in float32, it is inf from a difference of 90 up, and 0 below 3e-4.
+
+    >>> prediction, label = torch.tensor([100.0]), torch.tensor([0.0])
+    >>> (prediction - label).cosh().log().mean()
+    tensor(inf)
+    >>> so.logcosh_loss(prediction, label)
+    tensor(99.3069)
+
+    Args:
+        input: The predictions.
+        target: The labels, which broadcast to the input's shape.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        An infinite difference gives inf, with slope ±1. A mean of nothing is 0.
+    """
+    return run_loss(LogcoshLoss, (), input, target, reduction, mask, group)
