@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -35,8 +36,14 @@ def any_of(flags: Iterable[Tensor]) -> Tensor:
 
 
 def expand_to(x: Tensor, other: Tensor) -> Tensor:
-    """x broadcast with `other`. `torch.broadcast_shapes` would import SymPy."""
-    return x if x.shape == other.shape else torch.broadcast_tensors(x, other)[0]
+    """x broadcast with `other`.
+
+    `torch.broadcast_shapes` imports SymPy, and `broadcast_tensors` fails under `is_grads_batched`.
+    """
+    if x.shape == other.shape:
+        return x
+    pairs = itertools.zip_longest(reversed(x.shape), reversed(other.shape), fillvalue=1)
+    return x.expand([theirs if own == 1 else own for own, theirs in pairs][::-1])
 
 
 def clamp_finite(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
