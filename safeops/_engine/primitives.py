@@ -25,8 +25,9 @@ LOG_2_HEAD, LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """`c[0] + c[1] * x + ...` by Horner's rule, for two coefficients or more."""
     result = x * coefficients[-1] + coefficients[-2]
+    in_place = not (is_recording_graph() or _is_differentiated())
     for coefficient in reversed(coefficients[:-2]):
-        result = result * x + coefficient
+        result = result.mul_(x).add_(coefficient) if in_place else result * x + coefficient
     return result
 
 
@@ -139,7 +140,7 @@ class SplitExp(NamedTuple):
 def split_exp(x: Tensor, error: Tensor | None = None) -> SplitExp:
     """`exp(x + error)`, where `error` is what rounding took from x."""
     far = x.abs() > math.log(LARGEST[x.dtype]) - 2
-    first = torch.where(far, x / 4, x).exp()
+    first = torch.where(far, x * 0.25, x).exp()
     return SplitExp(first if error is None else first + first * error, torch.where(far, first, 1))
 
 

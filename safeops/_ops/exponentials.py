@@ -13,9 +13,9 @@ from .._engine.elementwise import Elementwise
 from .._engine.primitives import expm1, series, split_exp
 from .._engine.quick import distrust_below
 
-# For |x| <= 1: (exprel(x) - 1) / x, and the slope of exprel.
+# (exprel(x) - 1) / x for |x| <= 1, and the slope of exprel for |x| <= 1.4.
 _exprel_remainder = series(lambda k: 1 / math.factorial(k + 2), 10, 18)
-_exprel_slope = series(lambda k: (k + 1) / math.factorial(k + 2), 11, 19)
+_exprel_slope = series(lambda k: (k + 1) / math.factorial(k + 2), 13, 21)
 # Below the first, exp(x) is lost beside 1. Above the second, any product with it overflows.
 _EXPONENTS = (-60, 2000)
 
@@ -54,9 +54,12 @@ class Exprel(Elementwise):
             exp = split_exp(bounded)
             # Of the slope's 1 / x**2, `grad` meets first whatever could overflow it.
             before, after = torch.where(x < 0, x, bounded * bounded), torch.where(x < 0, x, 1)
-            return exp.times_rest(grad * ((exp.first * (bounded - 1) + 1) / before) / after)
+            # The scale keeps the numerator finite wherever the exponential is.
+            scale = 2.0**-10
+            slope = (exp.first * ((bounded - 1) * scale) + scale) / (before * scale)
+            return exp.times_rest(grad * slope / after)
 
-        return branch(x.abs() < 1, lambda x, grad: grad * _exprel_slope(x), away, x, grad)
+        return branch(x.abs() < 1.4, lambda x, grad: grad * _exprel_slope(x), away, x, grad)
 
     def quick_value(self, x: Tensor) -> Tensor:
         return x.expm1().div_(x)

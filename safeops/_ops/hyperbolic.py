@@ -49,14 +49,9 @@ class Logcosh(Elementwise):
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad * tanh(x)
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        if x.dtype is torch.float64:
-            return None
-        # float64 has the digits that the plain formula cancels, except next to 0.
-        size = x.abs()
-        wide = size.double().exp_()
-        result = wide.add_(wide.reciprocal()).mul_(0.5).log_().float()
-        return distrust_below(result, size, 2.0**-12)
+    def quick_value(self, x: Tensor) -> Tensor:
+        half = (x * 0.5).sinh_()
+        return (half + half).mul_(half).log1p_()
 
 
 class TanhLogDet(Logcosh):
@@ -66,9 +61,8 @@ class TanhLogDet(Logcosh):
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad * (-2 * tanh(x))
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        result = super().quick_value(x)
-        return None if result is None else result.mul_(-2)
+    def quick_value(self, x: Tensor) -> Tensor:
+        return super().quick_value(x).mul_(-2)
 
 
 class SafeAtanh(WithinOne):

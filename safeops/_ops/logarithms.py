@@ -14,7 +14,7 @@ from .._engine.call import run
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import log1p
 from .edges import LogarithmicPole, gap_below_one, gated, log_of_smallest
-from .quotients import quick_quotient
+from .quotients import distrust_underflow, quick_quotient
 
 
 class SafeLog(LogarithmicPole):
@@ -113,6 +113,13 @@ class SafeXlogy(Elementwise):
 
 class SafeXlog1py(SafeXlogy):
     logarithm = SafeLog1p(None)
+
+    # torch's log1p drops the last bit of a subnormal, which a large weight would magnify.
+    def log(self, y: Tensor) -> Tensor:
+        return torch.where(y.abs() < 1e-20, y, super().log(y))
+
+    def quick_log(self, y: Tensor) -> Tensor:
+        return distrust_underflow(super().quick_log(y), y, margin=4)
 
 
 def safe_log(input: Tensor, *, fill: float | None = None) -> Tensor:

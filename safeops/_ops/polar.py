@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from .._engine.dtypes import SMALLEST_NORMAL, has_headroom, widen
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import atan2
 from .._engine.quick import distrust_below
+from .edges import gated
 from .quotients import quick_quotient
 
 # (limit, scale): the square of a number beyond the limit, or below its reciprocal, needs the scale.
@@ -39,10 +42,14 @@ def _square(a: Tensor, b: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
 
 
 def _quick_square(a: Tensor, b: Tensor) -> Tensor:
-    """`a**2 + b**2`, and NaN where that overflows or may have lost digits."""
-    square = torch.addcmul(a * a, b, b)
+    """`a**2 + b**2`; NaN where that leaves the range, and 1 at the origin for gradients of 0."""
+    square, limit = torch.addcmul(a * a, b, b), SMALLEST_NORMAL[a.dtype] * 4
+    low, high = square.aminmax()
+    if low.item() >= limit and high.item() < math.inf:
+        return square
+    square.sub_((a.abs() + b.abs()).sign_().sub_(1))
     # Adding 0 times itself turns inf into NaN.
-    return distrust_below(square.add_(square, alpha=0), square, SMALLEST_NORMAL[a.dtype] * 4)
+    return distrust_below(square.add_(square, alpha=0), square, limit)
 
 
 def _is_origin(a: Tensor, b: Tensor) -> Tensor:
@@ -66,10 +73,10 @@ class SafeHypot(Elementwise):
         return _is_origin(a, b) | (is_finite(own) & is_infinite(other))
 
     def quick_value(self, a: Tensor, b: Tensor) -> Tensor:
-        return _quick_square(a, b).sqrt_()
+        return torch.hypot(a, b)
 
     def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor]:
-        return (self.quick_value(a, b),)
+        return (_quick_square(a, b).sqrt_(),)
 
     def quick_gradient(
         self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, length: Tensor
@@ -113,7 +120,7 @@ class SafeAtan2(Elementwise):
         return _is_origin(y, x) | is_infinite(torch.maximum(y.abs(), x.abs()))
 
     def quick_value(self, y: Tensor, x: Tensor) -> Tensor:
-        return distrust_below(torch.atan2(y, x), y.abs() + x.abs())
+        return gated(y.abs() + x.abs(), torch.atan2(y, x))
 
     def quick_shared(self, y: Tensor, x: Tensor) -> tuple[Tensor]:
         return (_quick_square(y, x),)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_infinite, is_nan, product
+from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan, product
 from .._engine.call import run
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, widen
 from .._engine.elementwise import Elementwise
 from .._engine.quick import distrust_below, where_positive
 from .edges import gated
-from .quotients import quick_quotient
+from .quotients import distrust_underflow
 
 
 def power(x: Tensor, p: Tensor) -> Tensor:
@@ -48,15 +48,6 @@ def _with_sign(size: Tensor, x: Tensor, p: Tensor) -> Tensor:
     return torch.where((x < 0) & _is_fractional(p / 2), -size, size)
 
 
-def _quick_power(x: Tensor, p: Tensor) -> Tensor:
-    """x**p for x > 0. A base of 0 or below, or an input that is not finite, gives NaN."""
-    if x.dtype is torch.float64:
-        # Adding 0 times these keeps a NaN that `pow` would drop.
-        return x.pow(p).add_(x.log(), alpha=0).add_(p, alpha=0)
-    exponent = x.double().log_() * p.double()
-    return exponent.add_(exponent, alpha=0).exp_().float()
-
-
 class Power(Elementwise):
     """What the two powers share. They differ in what a negative base gives."""
 
@@ -76,27 +67,31 @@ class Power(Elementwise):
         # p * x**p / x, since rounding p - 1 would cost up to log(x) ULP.
         return product(grad, exponent, *factors, over=(base,))
 
-    def quick_size(self, x: Tensor, p: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The size of the base as it counts, and the sign of the result unless that is 1."""
-        raise NotImplementedError
+    def quick_base(self, x: Tensor, p: Tensor) -> Tensor:
+        return x
+
+    def quick_power(self, base: Tensor, p: Tensor) -> Tensor:
+        return base.pow(p)
 
     def quick_value(self, x: Tensor, p: Tensor) -> Tensor:
-        size, sign = self.quick_size(x, p)
-        result = _quick_power(gated(size, size, 1.0), p)
-        result = result if sign is None else result.mul_(sign)
-        if size.min().item() > 0:
-            return result
-        # Of the powers of 0, only those with a positive exponent are plain.
-        result = where_positive(size, result).add_(p, alpha=0)
-        return result if p.min().item() > 0 else distrust_below(result, size + p.relu())
+        base = self.quick_base(x, p)
+        # Adding 0 times the operands keeps a NaN that `pow` would drop.
+        result = self.quick_power(base, p).add_(x, alpha=0).add_(p, alpha=0)
+        return (
+            result
+            if p.min().item() >= 0
+            else gated(base.abs() + p.sign().add_(1), result, self.fill)
+        )
 
-    def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        size, sign = self.quick_size(x, p)
-        base = gated(size, size, 1.0)
-        whole = _quick_power(base, p)
+    def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The base's size unless all are positive, the base with 1 for 0, and its power."""
+        base = self.quick_base(x, p)
+        size = None if base.min().item() > 0 else base.abs()
+        base = base if size is None else gated(size, base, 1.0)
+        whole = self.quick_power(base, p).add_(p, alpha=0)
         # The margin keeps its product with the logarithm of a base next to 1 from underflowing.
-        distrust_below(whole, whole, SMALLEST_NORMAL[x.dtype] / torch.finfo(x.dtype).eps * 2)
-        return size, base, whole if sign is None else whole.mul_(sign)
+        limit = SMALLEST_NORMAL[x.dtype] / torch.finfo(x.dtype).eps * 2
+        return size, base, distrust_below(whole, whole if size is None else whole.abs(), limit)
 
     def quick_gradient(
         self,
@@ -104,17 +99,20 @@ class Power(Elementwise):
         grad: Tensor,
         x: Tensor,
         p: Tensor,
-        size: Tensor,
+        size: Tensor | None,
         base: Tensor,
         whole: Tensor,
     ) -> Tensor:
+        if size is None:
+            return (
+                base.log() * whole if wrt else distrust_underflow((whole / base).mul_(p), p)
+            ).mul_(grad)
         if wrt == 1:
-            return gated(size if self.signed else x, (base.log() * whole).mul_(grad))
-        # An exponent next to 0 would make the numerator underflow.
-        slope = distrust_below(quick_quotient(whole * p, x), p.abs(), 2.0**-24).mul_(grad)
-        if base is size:
-            return slope
-        return distrust_below(where_positive(size, slope).add_(p, alpha=0), size + (p - 1).abs_())
+            return gated(size if self.signed else x, (base.abs().log_() * whole).mul_(grad))
+        slope = distrust_underflow((whole / base).mul_(p), p)
+        # At a base of 0 only the first power has a slope, which is that at 1.
+        is_first = (p - 1).abs_().sign_().neg_().add_(1)
+        return gated(size + is_first, slope).add_(p, alpha=0).mul_(grad)
 
 
 class SafePow(Power):
@@ -130,7 +128,8 @@ class SafePow(Power):
             return self.slope(wrt, grad, x, p)
         slope = self.slope(wrt, _with_sign(grad, x, p), x, p)
         # Of the whole powers, only x and x**2 have a first or second derivative at 0.
-        return torch.where((x == 0) & (p == p), grad * torch.where(p == 1, 1, 2 * x), slope)
+        square = torch.where(is_finite(grad), grad, 0) * (2 * x)
+        return torch.where((x == 0) & (p == p), torch.where(p == 1, grad, square), slope)
 
     def pole(self, x: Tensor, p: Tensor) -> Tensor:
         return (self.base(x, p) == 0) & (p < 0)
@@ -144,12 +143,8 @@ class SafePow(Power):
     def outside(self, x: Tensor, p: Tensor) -> Tensor:
         return ((x < 0) & _is_fractional(p)) | self.pole(x, p)
 
-    def quick_size(self, x: Tensor, p: Tensor) -> tuple[Tensor, Tensor | None]:
-        if x.min().item() > 0:
-            return x, None
-        # A negative base stays for a whole exponent.
-        base = x - where_positive(p.frac().abs_(), x.clamp_max(0))
-        return base.abs(), base.sign().clamp_max_(0).mul_((p / 2).frac_().abs_()).mul_(4).add_(1)
+    def quick_base(self, x: Tensor, p: Tensor) -> Tensor:
+        return x if x.min().item() >= 0 else x - where_positive(p.frac().abs_(), x.clamp_max(0))
 
 
 class SignedPow(Power):
@@ -171,8 +166,8 @@ class SignedPow(Power):
             return (x == 0) | (is_infinite(x) & (p < 0))
         return ((x == 0) & (p != 1) & (p == p)) | (is_infinite(x) & (p < 1))
 
-    def quick_size(self, x: Tensor, p: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x.abs(), x.sign()
+    def quick_power(self, base: Tensor, p: Tensor) -> Tensor:
+        return base.abs().pow(p).mul_(base.sign())
 
 
 def safe_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0.0) -> Tensor:

@@ -14,14 +14,17 @@ from .._engine.quick import distrust_below, where_positive
 from .edges import gated
 
 
-def quick_quotient(a: Tensor, b: Tensor, again: Tensor | None = None) -> Tensor:
-    """For shortcuts: `a / b / again`, and NaN where that underflows before `grad` meets it."""
-    result = a / b if again is None else (a / b).div_(again)
-    size = result.abs()
-    if size.min().item() >= SMALLEST_NORMAL[size.dtype]:
+def distrust_underflow(result: Tensor, factor: Tensor, margin: int = 1) -> Tensor:
+    """For shortcuts: NaN where `result` has lost digits, unless a `factor` of 0 makes it exact."""
+    size, limit = result.abs(), SMALLEST_NORMAL[result.dtype] * margin
+    if size.min().item() >= limit:
         return result
-    # A numerator of 0 is common, and its quotient is exact.
-    return distrust_below(result, size.sub_(a.sign().abs_().sub_(1)))
+    return distrust_below(result, size.sub_(factor.sign().abs_().sub_(1)), limit)
+
+
+def quick_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """For shortcuts: `a / b`, and NaN where that underflows before `grad` meets it."""
+    return distrust_underflow(a / b, a)
 
 
 class Quotient(Elementwise):
@@ -69,7 +72,7 @@ class SafeDiv(Quotient):
     ) -> Tensor | None:
         if self.min_abs is not None:
             return None
-        result = grad / b if wrt == 0 else quick_quotient(a, b, b).mul_(grad).neg_()
+        result = distrust_underflow((a / b).div_(b), a).mul_(grad).neg_() if wrt else grad / b
         return result if gate is None else where_positive(gate, result)
 
 

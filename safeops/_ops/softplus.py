@@ -10,6 +10,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import branch, magnitude
 from .._engine.call import run
+from .._engine.dtypes import has_headroom, widen
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import (
     LOG_2_HEAD,
@@ -64,7 +65,14 @@ class StableSoftplus(Elementwise):
         beta = self.head + self.tail
         z = x * beta
         exp = decay(z, product_error(x, self.head, self.tail))
-        return torch.where(z > 0, x, 0) + exp.times_rest(log1p_of_fraction(exp.first) / beta)
+        bend = log1p_of_fraction(exp.first)
+        if has_headroom(x):
+            # float32 would round beta as well as the quotient.
+            bend = widen(bend) / self.head
+            bend = bend - bend * (self.tail / beta)
+        else:
+            bend = bend / beta
+        return torch.where(z > 0, x, 0) + exp.times_rest(bend)
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         if self.head is None:

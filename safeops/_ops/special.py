@@ -42,8 +42,8 @@ _mills_tail = series(lambda k: (-1.0) ** k * math.prod(range(1, 2 * k, 2)), 8, 1
 # As functions of 1 / x: I1 / I0, and x times the integral of its terms from the third on.
 _bessel_ratio_tail = series(_RATIO.__getitem__, 10, 22)
 _log_bessel_tail = series(lambda k: -_RATIO[k + 2] / (k + 1), 6, 16)
-# (I0(x) - 1) / y, as a function of y = x**2 / 4.
-_bessel_excess = series(lambda k: 1 / math.factorial(k + 1) ** 2, 18, 40)
+# (I0(x) - 1 - y) / y**2, as a function of y = x**2 / 4.
+_bessel_excess = series(lambda k: 1 / math.factorial(k + 2) ** 2, 17, 39)
 
 
 class StableLogNdtr(Elementwise):
@@ -103,7 +103,7 @@ class LogI0(Elementwise):
     def excess(self, x: Tensor) -> Tensor:
         """I0(x) - 1, short of the tail."""
         y = 0.25 * x * x
-        return y * _bessel_excess(y)
+        return y + y * y * _bessel_excess(y)
 
     def denominator(self, x: Tensor) -> Tensor:
         """x * I0 / I1 short of the tail, by a continued fraction, in which errors die out."""

@@ -75,7 +75,7 @@ SPECS = [
         exact=lambda x: exact_expm1(x) / x if x else mp.mpf(1),
         slopes=lambda x: (_exprel_slope(x),),
         reference=_exprel_reference,
-        switches=(0, -60, *both_signs(2.0**-13, 1), *EXP_SPLITS),
+        switches=(0, -60, *both_signs(2.0**-13, 1, 1.4), *EXP_SPLITS),
         edges=lambda dtype: [Edge((0,), 1, (0.5,)), *_edges(0)(dtype)],
         naive=lambda x: x.expm1() / x,
         idiom=guarded(lambda x: x.expm1() / x, lambda x: x != 0, 1, 1),

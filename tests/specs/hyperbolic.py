@@ -10,7 +10,7 @@ import safeops as so
 from .elementwise_record import EXP_SPLITS, ElementwiseSpec, both_signs, exact_exp, guarded
 from .record import Edge
 
-_LOGCOSH_SWITCHES = (0, *both_signs(2.0**-12, 0.55, 1.3, 10))
+_LOGCOSH_SWITCHES = (0, *both_signs(0.55, 1.3, 10))
 
 
 def exact_logcosh(x):

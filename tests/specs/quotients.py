@@ -44,6 +44,7 @@ SPECS = [
         scipy=lambda a, b: a / np.vectorize(_at_least_half)(b),
         exact=lambda a, b: a / _at_least_half(b),
         slopes=lambda a, b: (1 / _at_least_half(b), -a / b**2 if abs(b) >= 0.5 else 0),
+        reference=lambda a, b: (a / b, 1 / b, -a / b**2),
         inside=lambda a, b: abs(b) >= 0.5,
         edges=lambda dtype: [
             *(Edge((3, b), 6, (2, 0)) for b in (0.0, -0.0, 0.25)),
