@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import safeops as so
+from safeops._engine import compat
 
 settings.register_profile(
     "seeded",
@@ -24,13 +25,19 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-kernels",
         action="store_true",
-        help="test every operator fused in all four dtypes, not in float32 and one other",
+        help="test every operator fused in all four dtypes, not just float32",
     )
     parser.addoption("--device", help="test on this device alone, not on the CPU and any GPU")
 
 
+def _skip_if_on(mode, set_fusion=so.set_fusion):
+    return pytest.skip("this torch is too old to fuse") if mode == "on" else set_fusion(mode)
+
+
 @pytest.fixture(autouse=True)
-def _same_start(doctest_namespace):
+def _same_start(doctest_namespace, monkeypatch):
+    if not compat.CAN_FUSE:
+        monkeypatch.setattr(so, "set_fusion", _skip_if_on)
     doctest_namespace.update(so=so, torch=torch)
     torch.manual_seed(0)
     with so.set_fusion("off"):

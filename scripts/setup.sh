@@ -14,3 +14,7 @@ set_up() {
     fi
     PATH="$(cd "$venv" && pwd)/bin:$PATH"
 }
+
+run_tests() {
+    pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
+}

@@ -6,8 +6,6 @@
 - `device`: the CPU, and CUDA where there is one.
 """
 
-import zlib
-
 import pytest
 import torch
 
@@ -36,18 +34,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_extra_kernel(item):
-    """Each kernel compiles for over a second, so by default the dtypes take turns."""
+    """Each kernel compiles for over a second, so by default only core records get every dtype."""
     params = getattr(getattr(item, "callspec", None), "params", {})
-    if params.get("path") != "fused" or "spec" not in params or "dtype" not in params:
+    if params.get("path") != "fused" or "spec" not in params or params["spec"].core:
         return False
-    return params["dtype"] not in fused_dtypes(params["spec"])
-
-
-def fused_dtypes(spec):
-    if spec.core:
-        return DTYPES
-    others = [dtype for dtype in DTYPES if dtype != torch.float32]
-    return torch.float32, others[zlib.crc32(spec.id.encode()) % len(others)]
+    return params["spec"].fused and params.get("dtype", torch.float32) != torch.float32
 
 
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))

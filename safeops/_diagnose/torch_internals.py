@@ -1,6 +1,7 @@
 """Every private torch API that diagnosis needs."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ norms = torch._foreach_norm
 
 # These update their running statistics, though their schemas don't say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+# For a torch that has no tag for them.
+_REDUCTIONS = {"sum", "nansum", "mean", "prod", "amax", "amin", "max", "min", "logsumexp"}
+_REDUCTIONS |= {"var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
 
 
 class DispatchMode(TorchDispatchMode):
@@ -35,6 +39,35 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # The wrapper that this asks for imports Dynamo and slows down every operator.
         return False
+
+
+def run_backward_under(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """From inside a function mode's handler, runs a backward call with that mode still on."""
+    if redispatch := getattr(torch.overrides, "redispatch_function", None):
+        with mode:
+            return redispatch(func, types, args, kwargs)
+
+    # An older torch would hand the call straight back, so enter the mode one level further down.
+    autograd: Any = torch.autograd
+    run, thread = autograd._engine_run_backward, threading.get_ident()
+
+    def run_under_mode(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return run(*args, **kwargs)
+        autograd._engine_run_backward = run
+        with mode:
+            return run(*args, **kwargs)
+
+    autograd._engine_run_backward = run_under_mode
+    try:
+        return func(*args, **kwargs)
+    finally:
+        autograd._engine_run_backward = run
+
+
+def _is_reduction(name: str, tags: Any) -> bool:
+    tag = getattr(torch.Tag, "reduction", None)
+    return "loss" in name or (name in _REDUCTIONS if tag is None else tag in tags)
 
 
 class Schema(NamedTuple):
@@ -67,7 +100,7 @@ def schema_of(operator: Any) -> Schema:
         can_rerun=operator.namespace == "aten" and "rnn" not in name,
         is_view=operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view",
         is_pointwise=torch.Tag.pointwise in tags,
-        is_reduction=torch.Tag.reduction in tags or "loss" in name,
+        is_reduction=_is_reduction(name, tags),
         is_random=torch.Tag.nondeterministic_seeded in tags,
         writes=writes,
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from .advice import SINGULAR_KERNELS
 from .leaves import Leaves
@@ -19,6 +19,7 @@ from .state import Rollback
 from .torch_internals import (
     DispatchMode,
     collects_gradient,
+    run_backward_under,
     running_node,
     strided_parts,
     without_function_modes,
@@ -49,8 +50,8 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _BACKWARD_CALLS:
-            with self:  # stay on for checkpoints, hooks and custom Functions
-                return redispatch_function(func, types, args, kwargs)
+            # Stay on for checkpoints, hooks and custom Functions.
+            return run_backward_under(self, func, types, args, kwargs)
         name = getattr(func, "__name__", "")
         if name == "__set__":
             if func.__self__ is Tensor.grad:

@@ -37,7 +37,7 @@ def tensor(function: str, name: str, value: Any) -> None:
 
 def operand(function: str, name: str, value: Any) -> Any:
     """A Python number that stands for a tensor."""
-    if isinstance(value, torch.SymInt | torch.SymFloat):
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):
         return value
     if not _is_real(value):
         raise TypeError(
@@ -106,7 +106,7 @@ def choice(function: str, name: str, value: Any, choices: tuple[str, ...]) -> st
 
 def dims(function: str, dim: Any, rank: int) -> tuple[int, ...]:
     """The axes that `dim` names, counted from the end. None and () name all, as in torch."""
-    given = dim if isinstance(dim, tuple | list) else () if dim is None else (dim,)
+    given = dim if isinstance(dim, (tuple, list)) else () if dim is None else (dim,)
     if not given:
         return tuple(range(-rank, 0))
     limit = max(rank, 1)
@@ -236,10 +236,10 @@ def one_device(function: str, tensors: Sequence[Tensor]) -> torch.device:
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
-    if value is None or isinstance(value, str | numbers.Number):
+    if value is None or isinstance(value, (str, numbers.Number)):
         return repr(value)
     return f"a {type(value).__name__}"
 
 
 def _is_real(value: Any) -> bool:
-    return not isinstance(value, bool) and isinstance(value, int | float | numbers.Real)
+    return not isinstance(value, bool) and isinstance(value, (int, float, numbers.Real))

@@ -15,6 +15,10 @@ from torch.autograd import forward_ad
 
 _C: Any = torch._C
 
+#: The oldest torch whose Inductor `compile_with_inductor` has been tested with.
+OLDEST_FOR_FUSION = "2.13"
+CAN_FUSE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= (2, 13)
+
 autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
 transform_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -108,7 +112,9 @@ def inside_jvp() -> Iterator[None]:
     refuses to run under the saved-tensor hooks of a checkpoint.
     """
     hooks = []
-    while top := _C._autograd._top_saved_tensors_default_hooks(True):
+    # torch 2.7 can't say which hooks are set.
+    find_top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+    while top := find_top(True):
         hooks.append(top)
         _C._autograd._pop_saved_tensors_default_hooks()
     try:

@@ -6,11 +6,23 @@ import os
 from contextlib import AbstractContextManager
 from typing import Literal
 
-from . import check
+import torch
 
-_MODES = ("on", "off")
-_default = os.environ.get("SAFEOPS_FUSION") or "off"
-enabled = check.choice("safeops", "SAFEOPS_FUSION in the environment", _default, _MODES) == "on"
+from . import check, compat
+
+
+def _is_on(function: str, name: str, mode: object) -> bool:
+    on = check.choice(function, name, mode, ("on", "off")) == "on"
+    if on and not compat.CAN_FUSE:
+        raise RuntimeError(
+            f"{function}: fusion needs torch {compat.OLDEST_FOR_FUSION} or later, got "
+            f"{torch.__version__}. Upgrade torch, or set {name} to 'off'."
+        )
+    return on
+
+
+_VARIABLE = "SAFEOPS_FUSION"
+enabled = _is_on("safeops", f"{_VARIABLE} in the environment", os.environ.get(_VARIABLE) or "off")
 
 
 class _Restore(AbstractContextManager[None]):
@@ -48,5 +60,5 @@ def set_fusion(mode: Literal["on", "off"]) -> AbstractContextManager[None]:
     """
     global enabled
     restore = _Restore(enabled)
-    enabled = check.choice("set_fusion", "mode", mode, _MODES) == "on"
+    enabled = _is_on("set_fusion", "mode", mode)
     return restore

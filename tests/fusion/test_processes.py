@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("processes")
+from safeops._engine.compat import CAN_FUSE
+
+pytestmark = pytest.mark.skipif(not CAN_FUSE, reason="this torch is too old to fuse")
 
 
 def start(program, **variables):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import compiler, kernels
+from safeops._engine import compat, compiler, fusion, kernels
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -30,6 +30,13 @@ def test_a_call_sets_it_and_a_block_restores_it():
         assert not is_fused()
         raise KeyError
     assert is_fused()
+
+
+def test_an_old_torch_is_named(monkeypatch):
+    monkeypatch.setattr(compat, "CAN_FUSE", False)
+    with pytest.raises(RuntimeError, match=r"fusion needs torch 2\.13 or later"):
+        fusion.set_fusion("on")
+    assert not is_fused()
 
 
 def test_backward_follows_its_forward(no_kernels_yet):
