@@ -85,8 +85,9 @@ _OPERAND_FORMULAS = {
 }
 
 _BAD_DATA = (
-    "mend the data, or replace these cells with torch.nan_to_num before the first layer and "
-    "leave them out of the loss with safeops.masked_mean"
+    "mend the data, or replace these cells before the first layer, with torch.nan_to_num or "
+    "safeops.masked_standardize(x, x.isfinite(), dim=0), and leave them out of the loss with "
+    "safeops.masked_mean"
 )
 _BAD_PARAMETER = (
     "an earlier update did this: go back to good weights, and train with safeops.guard, which "
@@ -100,6 +101,10 @@ _HALF_OVERFLOW = (
 _OVERFLOW = (
     "scale the inputs of this line down, for example with safeops.masked_standardize, or compute "
     "it in torch.float64"
+)
+_ALREADY_HUGE = (
+    "its input is already huge, so look further back: for a division by nearly 0, which min_abs= "
+    "of safeops.safe_div bounds, or for a learning rate that diverges"
 )
 _OUTSIDE_DOMAIN = (
     "keep the inputs inside this operator's domain, or give the other elements a branch of their "
@@ -142,6 +147,8 @@ def suggest(origin: Origin) -> str:
             return _HALF_OVERFLOW
         if origin.huge_input:
             return _HUGE_INPUT
+        if op in ("mse_loss", "l1_loss", "huber_loss"):
+            return _ALREADY_HUGE
         if op in (None, "mul", "sum"):
             return _OVERFLOW
     if op is None:

@@ -20,7 +20,7 @@ def report_on(origin: Origin, sites: Sites, reaches: str | None) -> Report:
     place = f"at {file}:{line}"
     if site.module is not None:
         kind = type(site.module).__name__
-        place += f", in {path} ({kind})" if path else f", in {kind}"
+        place += f", in module {path} ({kind})" if path else f", in {kind}"
     details = [place]
     if source := linecache.getline(file, line).strip():
         details.append(f"  {source}")
