@@ -73,6 +73,8 @@ def _are_alike(first: Any, operands: tuple[Any, ...], count: int) -> bool:
         if position < count:
             if not isinstance(x, Tensor) or x.dtype is not first.dtype or x.shape != first.shape:
                 return False
+            if x.layout is not torch.strided:
+                return False
         elif x is None:
             continue
         if x.device != first.device:
