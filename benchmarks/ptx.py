@@ -179,7 +179,7 @@ def draw(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("operators", nargs="*", metavar="NAME", help="a look that stores nothing")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32"])
     arguments = parser.parse_args()
     specs = [s for s in SPECS if s.fused and s.name in (arguments.operators or [s.name])]
     rows = []

@@ -26,10 +26,11 @@ class Setting(NamedTuple):
     data: str = "ordinary"
 
 
+# The largest comes first, so that torch.compile tunes the idiom for it.
 SETTINGS = {
-    Setting(SMALL): ("unsafe", "idiom", "compiled idiom", "plain", "fused"),
-    Setting(MEDIUM): ("unsafe", "idiom", "compiled idiom", "plain", "fused"),
     Setting(LARGE): ("unsafe", "idiom", "compiled idiom", "plain", "fused", "copy"),
+    Setting(MEDIUM): ("unsafe", "idiom", "compiled idiom", "plain", "fused"),
+    Setting(SMALL): ("unsafe", "idiom", "compiled idiom", "plain", "fused"),
     Setting(LARGE, data="edges"): ("idiom", "plain"),
     Setting(LARGE, dtype="bfloat16"): ("unsafe", "fused"),
     Setting(LARGE, threads="all"): ("unsafe", "fused"),
@@ -101,7 +102,7 @@ def run(specs, settings, device):
     rows = []
     for spec in specs:
         torch.compiler.reset()
-        compiled = torch.compile(spec.idiom, dynamic=False)
+        compiled = torch.compile(spec.idiom, dynamic=True)
         for setting, names in settings.items():
             if setting.threads == "all" and device != "cpu":
                 continue
