@@ -27,3 +27,16 @@ def test_a_result_does_not_depend_on_its_neighbours(spec, dtype):
     alone = first_results(easy)
     assert_identical(first_results(hard), alone)
     assert_identical(first_results([torch.full_like(x, torch.nan) for x in easy]), alone)
+
+
+def test_both_formulas_agree_on_what_is_nan_infinite_or_zero(spec, monkeypatch):
+    values = torch.tensor([0, 0, 1, -1, 0.5, 2, -3, torch.inf, -torch.inf, torch.nan])
+    shape = (400,) if spec.elementwise else (200, 3)
+    inputs, extras = spec.ordinary(shape=shape)
+    inputs = [
+        values[torch.randint(len(values), shape)].where(torch.rand(shape) < 0.7, x) for x in inputs
+    ]
+    grad = torch.randint(-1, 2, spec.call(*inputs, *extras).shape)
+    quick = spec.evaluate(inputs, extras, grad)
+    monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+    torch.testing.assert_close(quick, spec.evaluate(inputs, extras, grad), equal_nan=True)

@@ -1,5 +1,6 @@
 """Rule 7: dtypes, devices, shapes and strides work as in torch."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -62,6 +63,21 @@ def test_strides(spec, path, device):
     for strided in layouts if path == "plain" else layouts[:1]:
         dense = [x.contiguous() for x in strided]
         torch.testing.assert_close(spec.evaluate(strided, extras), spec.evaluate(dense, extras))
+
+
+@pytest.mark.specs(where=lambda spec: spec.elementwise and len(spec.ranges) == 2)
+@pytest.mark.parametrize("shapes", [((4, 3), (3,)), ((4, 3), ()), ((4, 1), (1, 3)), ((), (4, 3))])
+def test_broadcasting(spec, shapes, device):
+    inputs = [spec.ordinary(device=device, shape=s)[0][i] for i, s in enumerate(shapes)]
+    if spec.wrong and shapes[0] != (4, 3):
+        with pytest.raises(ValueError, match="target must broadcast to the input's shape"):
+            spec.evaluate(inputs)
+        return
+    for first in (1, 0, -1):
+        inputs[0].view(-1)[0] = first
+        value, gradients = spec.evaluate([x.contiguous() for x in torch.broadcast_tensors(*inputs)])
+        expected = tuple(g.sum_to_size(s) for g, s in zip(gradients, shapes, strict=True))
+        torch.testing.assert_close(spec.evaluate(inputs), (value, expected))
 
 
 def test_empty_and_0d(spec, path, device):
