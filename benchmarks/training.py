@@ -1,6 +1,7 @@
 """Times a whole training step of a small transformer, and what starting up costs."""
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -115,6 +116,8 @@ def time_in_a_new_process(statement, runs, **variables):
 
 
 def time_start_up(device):
+    # As an installation does.
+    compileall.compile_dir(so.__path__[0], quiet=1)
     start = "start = time.perf_counter()\n"
     first_call = f"import safeops\n{start}safeops.safe_sqrt(torch.ones(9, device={device!r}))"
     with tempfile.TemporaryDirectory() as cache:

@@ -83,6 +83,8 @@ class Operator:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         if vars(cls).get("__annotations__"):
+            # Making up a docstring is most of what `dataclass` costs at import.
+            cls.__doc__ = cls.__doc__ or cls.name
             dataclasses.dataclass(cls, eq=False, repr=False)
         DEFINITIONS[cls.__name__] = cls
 
