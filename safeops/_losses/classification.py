@@ -14,8 +14,8 @@ from .._engine.arithmetic import freeze, is_finite, is_infinite, saturate
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
 from .._engine.operator import Operator, divided_sum
-from .._ops.distribution import Distribution, QuickDistribution, scaled_product
-from .._ops.rows import Rows
+from .._ops.distribution import Distribution, scaled_product
+from .._ops.rows import Rows, is_distributed
 from .pointwise import REDUCTIONS
 
 
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
     logits: Tensor
     target: Tensor
-    #: 1, 2, ... along the class axis. In a kernel, only this tells which axis that is.
+    #: 0, 1, ... along the class axis. In a kernel, only this tells which axis that is.
     classes: Tensor
     class_weights: Tensor | None
     mask: Tensor | None
@@ -61,8 +61,8 @@ class ClassLoss(Operator):
         dims = self.class_rows(batch).op.dims
         if not dims:
             return values
-        if values.shape[dims[0]] == 0:
-            return values.sum(dims, keepdim=True)
+        if values.shape[dims[0]] == 0 or is_distributed(values):
+            return torch.where(self.is_target(batch), values, 0).sum(dims, keepdim=True)
         return values.gather(dims[0], self.target_class(batch))
 
     def target_class(self, batch: Batch) -> Tensor:
@@ -73,7 +73,7 @@ class ClassLoss(Operator):
         )
 
     def is_target(self, batch: Batch) -> Tensor:
-        return batch.classes == (batch.target + 1).to(batch.classes.dtype)
+        return batch.classes == batch.target.to(batch.classes.dtype)
 
     def row_weights(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """What multiplies each row's loss, and what the row adds to a mean's denominator."""
@@ -126,15 +126,6 @@ class ClassLoss(Operator):
     def outside(self, *operands: Any) -> Tensor:
         return _unpack(operands)[1] == 0
 
-    def quick_distribution(self, batch: Batch) -> QuickDistribution:
-        return QuickDistribution(self.class_rows(batch), batch.logits, summarise=True)
-
-    def quick_value(self, *operands: Any) -> Tensor:
-        batch = Batch(*operands)
-        total, share = self.shares(batch)
-        statistics = self.row_statistics(batch, self.quick_distribution(batch), share)
-        return self.value(*batch, total, share, *statistics)
-
 
 def _unpack(operands: tuple[Any, ...]) -> tuple[Batch, Tensor, Tensor, tuple[Tensor, ...]]:
     size = len(Batch._fields)
@@ -183,13 +174,19 @@ def run_class_loss(
         op,
         input,
         target,
-        # Not `arange`, so that a tensor subclass gets one of its own kind.
-        input.new_ones(per_class, dtype=torch.int32).cumsum(axis, dtype=torch.int32),
+        _class_numbers(input, axis).view(per_class),
         weight,
         mask.unsqueeze(axis) if mask is not None and mask.ndim else mask,
         dims=(axis - input.ndim,) if reduction == "none" else tuple(range(-input.ndim, 0)),
         group=check.group(name, group),
     )
+
+
+def _class_numbers(input: Tensor, axis: int) -> Tensor:
+    # Kernels compare 32-bit integers faster.
+    if not is_distributed(input):
+        return torch.arange(input.shape[axis], dtype=torch.int32, device=input.device)
+    return input.new_ones(input.shape[axis], dtype=torch.int32).cumsum(0, dtype=torch.int32) - 1
 
 
 def _checked_indices(
@@ -210,15 +207,24 @@ def _checked_indices(
         )
     target = target.long()
     if check.can_look_at(target) and (mask is None or check.can_look_at(mask)):
-        used = target != op.ignore_index
-        low, high = (target * (used if mask is None else used & kept(mask))).aminmax()
         count = input.shape[min(1, input.ndim - 1)]
-        if (bad := low.item()) < 0 or (bad := high.item()) >= count:
+        if _stray(target, count) is None:
+            return target
+        used = target != op.ignore_index
+        if (bad := _stray(target[used if mask is None else used & kept(mask)], count)) is not None:
             raise ValueError(
                 f"{name}: target must be a class from 0 to {count - 1} or ignore_index="
                 f"{op.ignore_index}, got {bad}. Pass ignore_index={bad} if it marks padding."
             )
     return target
+
+
+def _stray(indices: Tensor, count: int) -> float | None:
+    """One of the indices that is no class, if there is any."""
+    if not indices.numel():
+        return None
+    low, high = (end.item() for end in indices.aminmax())
+    return low if low < 0 else high if high >= count else None
 
 
 def _index_fix(input: Tensor, target: Tensor) -> str:

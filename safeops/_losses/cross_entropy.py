@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check
+from .._engine import check, compat
 from .._engine.arithmetic import clamp_finite, is_infinite
-from .._engine.dtypes import cast, widen
-from .._ops.distribution import UNDERFLOW, Distribution, scaled_product
+from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
+from .._engine.quick import where_positive
+from .._ops.distribution import UNDERFLOW, Distribution, QuickDistribution, scaled_product
 from .classification import Batch, ClassLoss, class_axis, row_factor, run_class_loss
 from .pointwise import Reduction
 
@@ -18,6 +19,16 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Statistics = tuple[Tensor, ...]
+
+
+class _QuickRows(NamedTuple):
+    dim: int
+    target: Tensor
+    share: Tensor
+    #: The masses with the target's set to 0, the target's, and the sum of the others.
+    masses: Tensor
+    hit: Tensor
+    others: Tensor
 
 
 class CrossEntropy(ClassLoss):
@@ -54,15 +65,47 @@ class CrossEntropy(ClassLoss):
         others = softmax.mass() * row_factor(grad, slope / softmax.total())
         return torch.where(self.is_target(batch), row_factor(grad, -slope * miss), others)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        batch = Batch(*operands)
-        if not (dims := self.class_rows(batch).op.dims):
+    def _quick_rows(self, batch: Batch) -> _QuickRows | None:
+        rows = self.class_rows(batch)
+        if not rows.op.dims:
             return None
-        softmax = self.quick_distribution(batch)
-        _, miss, _, slope = self.row_statistics(batch, softmax, self.shares(batch)[1])[-4:]
-        slope = slope * grad
-        others = softmax.masses.mul_(cast(slope / softmax.total(), grad.dtype))
-        return others.scatter_(dims[0], self.target_class(batch), cast(-slope * miss, grad.dtype))
+        (dim,) = rows.op.dims
+        share = widen(batch.target != self.ignore_index)
+        if batch.mask is not None:
+            share.mul_(batch.mask)
+        target = batch.target * (share != 0)
+        if batch.class_weights is not None:
+            share.mul_(batch.class_weights.expand_as(batch.logits).gather(dim, target))
+        if self.mean:
+            total = share.sum(self.dims, keepdim=True)
+            # A total that overflows must not turn the shares into finite zeros.
+            share.div_(total.add_(total, alpha=0))
+        masses = QuickDistribution(rows, batch.logits).masses
+        hit = masses.gather(dim, target)
+        others = masses.scatter_(dim, target, 0).sum(dim, keepdim=True)
+        return _QuickRows(dim, target, share, masses, widen(hit), widen(others))
+
+    def quick_value(self, *operands: Any) -> Tensor | None:
+        if (rows := self._quick_rows(Batch(*operands))) is None:
+            return None
+        terms = where_positive(rows.share.abs(), self.quick_loss(rows).mul_(rows.share))
+        return terms.sum(self.dims, keepdim=True)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
+        if (rows := self._quick_rows(Batch(*operands))) is None:
+            return None
+        total, slope = rows.others + rows.hit, self.quick_slope(rows).mul_(grad)
+        result = rows.masses.div_(cast(total.add_(total, alpha=0), grad.dtype))
+        at_target = cast(rows.others.div_(total).mul_(slope).neg_(), grad.dtype)
+        return result.mul_(cast(slope, grad.dtype)).scatter_(rows.dim, rows.target, at_target)
+
+    def quick_loss(self, rows: _QuickRows) -> Tensor:
+        # A subnormal mass has lost digits.
+        hit = compat.zero_at_or_below(rows.hit, rows.hit, SMALLEST_NORMAL[rows.masses.dtype])
+        return (rows.others / hit).log1p_()
+
+    def quick_slope(self, rows: _QuickRows) -> Tensor:
+        return rows.share
 
 
 class SoftmaxFocalLoss(CrossEntropy):
@@ -73,6 +116,14 @@ class SoftmaxFocalLoss(CrossEntropy):
         miss, surprise = torch.where(certain, 1, miss), surprise.clamp_max(UNDERFLOW)
         focus = torch.where(certain, torch.zeros_like(miss) ** self.gamma, miss**self.gamma)
         return focus, focus * (1 + self.gamma * (-surprise).exp() * (surprise / miss))
+
+    def quick_loss(self, rows: _QuickRows) -> Tensor:
+        miss = rows.others / (rows.others + rows.hit)
+        return super().quick_loss(rows).mul_(miss.pow_(self.gamma))
+
+    def quick_slope(self, rows: _QuickRows) -> Tensor:
+        miss = rows.others / (rows.others + rows.hit)
+        return self.focus(miss, super().quick_loss(rows))[1].mul_(rows.share)
 
 
 class SmoothedCrossEntropy(ClassLoss):

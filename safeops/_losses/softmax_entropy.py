@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import check
+from .._engine import check, compat
 from .._engine.arithmetic import clamp_finite, is_nan
 from .._engine.call import run
-from .._engine.dtypes import cast
+from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.primitives import polynomial
+from .._engine.quick import as_weights, distrust_below, where_positive
 from .._ops.distribution import (
     SUMMARY_SIZE,
     UNDERFLOW,
@@ -21,9 +22,11 @@ from .._ops.distribution import (
     QuickDistribution,
     bounded,
 )
-from .._ops.rows import RowOperator, run_masked
+from .._ops.rows import RowOperator, quick_ban, run_masked
 from .._ops.softmax import LogSpaceOperator
 
+# A float64 sum of q log(q/p) that is smaller has fewer digits left than float32 holds.
+_TRUSTED_FROM = 1e-8
 _SERIES_BELOW = 0.5
 # Taylor coefficients of (exp(-u) - 1 + u) / u**2, as many as that range needs.
 _SERIES = {
@@ -59,7 +62,7 @@ class SoftmaxEntropy(LogSpaceOperator):
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
         softmax = QuickDistribution(self.rows(x, mask), x)
         p = softmax.probabilities()
-        return softmax.balanced(softmax.gap().clamp_min_(-UNDERFLOW).mul_(p), p).mul_(-grad)
+        return softmax.rows.balanced(softmax.gap().clamp_min_(-UNDERFLOW).mul_(p), p).mul_(-grad)
 
 
 class Comparison:
@@ -81,13 +84,15 @@ class Comparison:
     def half_terms(self) -> Tensor:
         """(q u - q + p) / 2. Unlike q u, none is negative, so their sum doesn't cancel."""
         factor = torch.where(self.close, self.curvature() * 0.5, self.half_ratio - 0.5)
-        apart = torch.where(self.close, 0, self.p.probabilities()) * 0.5
-        return self.q.probabilities() * factor + apart
+        apart = torch.where(self.close, 0, self.p.fresh_probabilities()) * 0.5
+        return self.q.fresh_probabilities() * factor + apart
 
     def difference(self) -> Tensor:
         """p - q."""
         factor = torch.where(self.close, self.curvature() - self.small_ratio, -1)
-        return self.q.probabilities() * factor + torch.where(self.close, 0, self.p.probabilities())
+        return self.q.fresh_probabilities() * factor + torch.where(
+            self.close, 0, self.p.fresh_probabilities()
+        )
 
 
 class SoftmaxKl(RowOperator):
@@ -122,7 +127,7 @@ class SoftmaxKl(RowOperator):
         if wrt == 0:
             return comparison.difference() * grad
         excess = comparison.half_ratio * 0.5 - bounded(half, grad.dtype) * 0.5
-        return q.probabilities() * excess * grad * 4
+        return q.fresh_probabilities() * excess * grad * 4
 
     def pole(self, *operands: Any) -> Tensor:
         return self._pair(*operands)[1].is_empty()
@@ -130,6 +135,42 @@ class SoftmaxKl(RowOperator):
     def flat(self, wrt: int, *operands: Any) -> Tensor:
         p, q = self._pair(*operands)
         return q.logits == -math.inf if wrt else p.rows.or_dropped(q.is_empty())
+
+    def quick_shared(self, x: Tensor, target: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        """q, u and the result, by torch's own formulas in float64. They have digits to spare."""
+        if len(self.dims) != 1 or not has_headroom(x):
+            return ()
+        target = target.expand_as(x)
+        if mask is not None:
+            kept = as_weights(mask, x.dtype)
+            x, target = (quick_ban(kept, where_positive(kept, v)) for v in (x, target))
+        log_q = widen(target).log_softmax(self.dims[0])
+        ratio = widen(x).log_softmax(self.dims[0]).neg_().add_(log_q)
+        ratio = compat.zero_at_or_below(ratio, log_q, -math.inf)
+        q = log_q.mul_(math.log2(math.e)).exp2_()
+        result = (q * ratio).sum(self.dims, keepdim=True)
+        if not result.min().item() >= _TRUSTED_FROM:
+            differs = ratio.abs().amax(self.dims, keepdim=True)
+            # Equal rows are exact, unless all that sets them apart is a class the target bans.
+            differs.add_((q == 0).logical_and_(x > -math.inf).any(self.dims, keepdim=True))
+            distrust_below(result, where_positive(differs, result, 1.0), _TRUSTED_FROM)
+        return x, q, ratio, result
+
+    def quick_value(self, *operands: Any) -> Tensor | None:
+        shared = self.quick_shared(*operands)
+        return shared[-1] if shared else None
+
+    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
+        if len(operands) == 3:
+            return None
+        x, q, ratio, result = operands[3:]
+        rows = self.rows(x, None)
+        if wrt:
+            slope = rows.balanced((ratio - result).mul_(q), q)
+        else:
+            slope = widen(x).log_softmax(self.dims[0]).mul_(math.log2(math.e)).exp2_().sub_(q)
+            slope = rows.balanced(slope, q).add_(result, alpha=0)
+        return cast(slope, grad.dtype).mul_(grad)
 
 
 def softmax_entropy(

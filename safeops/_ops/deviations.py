@@ -131,18 +131,10 @@ class QuickDeviations:
 
     def __init__(self, rows: Rows, x: Tensor, correction: float) -> None:
         self.rows = rows
-        self.count: Tensor | int
-        if rows.mask is None:
-            self.kept = None
-            mean = rows.quick_sum(x)
-            self.count = x.numel() // mean.numel()
-            self.divisor: Tensor | float = max(self.count - correction, 0.0)
-        else:
-            self.kept = as_weights(rows.mask, x.dtype).expand_as(x)
-            mean = rows.quick_sum(where_positive(self.kept, x))
-            self.count = rows.quick_sum(self.kept)
-            self.divisor = (self.count - correction).clamp_min_(0)
-        values = self.keep(x - rows.spread(mean.div_(self.count)))
+        self.kept = None if rows.mask is None else as_weights(rows.mask, x.dtype)
+        count = rows.quick_count(x)
+        self.count, self.divisor = count.clamp_min(1), count - correction
+        values = self.keep(x - rows.spread(rows.quick_sum(self.keep(x)).div_(self.count)))
         error = rows.quick_sum(values).div_(self.count)
         if self.kept is None:
             self.values = values.sub_(rows.spread(error))
@@ -155,3 +147,11 @@ class QuickDeviations:
 
     def keep(self, values: Tensor) -> Tensor:
         return values if self.kept is None else where_positive(self.kept, values)
+
+    def where_defined(self, statistic: Tensor, fill: float = 0.0) -> Tensor:
+        return where_positive(self.divisor, statistic, fill)
+
+    def times(self, slope: Tensor, grad: Tensor) -> Tensor:
+        """The deviations times a slope and a gradient per row, in place."""
+        spread = self.rows.spread
+        return self.values.mul_(spread(self.where_defined(slope))).mul_(spread(grad))

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .._engine import compat
 from .._engine.arithmetic import clamp_finite, saturate
-from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, cast, widen
+from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, cast, has_headroom, widen
 from .._engine.primitives import log1p
 from .._engine.quick import as_weights, where_positive
-from .rows import Rows
+from .rows import Rows, quick_ban
 
 # exp(-x) is 0 in every dtype from here on.
 UNDERFLOW = 1024.0
@@ -86,6 +86,16 @@ class Distribution:
         exponent = torch.where(x == math.inf, 0, x - torch.where(at_peak, peak, shift))
         return exponent.exp() * torch.where(at_peak, 1, rescale)
 
+    def fresh_probabilities(self) -> Tensor:
+        """`probabilities` within two roundings, by a formula that a compiler can't share with
+        the summary's, and so won't store in full between the two passes.
+        """
+        exponent = torch.where(
+            self.logits == math.inf, 0, self.logits - self.each(self.summary.shift)
+        )
+        mass = exponent.exp() * self.each(self.summary.rescale)
+        return mass * self.each(self.total().reciprocal())
+
     def is_empty(self) -> Tensor:
         return self.summary.top + self.summary.rest == 0
 
@@ -122,11 +132,14 @@ class Distribution:
     def pull_probabilities(self, grad: Tensor) -> Tensor:
         """A gradient of the probabilities, pulled back to the logits."""
         grad, unit = self._in_units(grad)
-        total = self.total()
-        at_peak, below = self._split_sum(self.mass() * grad)
+        total, weighted = self.total(), self.mass() * grad
+        at_peak, below = self._split_sum(weighted)
         lead = (at_peak * self.summary.rest - below * self.summary.top) / (total * total)
-        others = self.probabilities() * (grad - self.each((at_peak + below) / total))
-        return torch.where(self._leads(), self.each(lead), others) * self.each(unit)
+        # Halves, since the difference can overflow.
+        excess = grad * 0.5 - self.each((at_peak + below) / (2 * total))
+        others = self.mass() * self.each(2 / total) * excess
+        result = torch.where(self._leads(), self.each(lead), others)
+        return result if unit is None else result * self.each(unit)
 
     def pull_log_probabilities(self, grad: Tensor) -> Tensor:
         """A gradient of the log-probabilities, pulled back to the logits."""
@@ -134,14 +147,17 @@ class Distribution:
         total = self.total()
         at_peak, below = self._split_sum(grad)
         lead = (at_peak * self.summary.rest - below * self.summary.top) / total
-        others = grad - self.mass() * self.each((at_peak + below) / total)
-        return torch.where(self._leads(), self.each(lead), others) * self.each(unit)
+        others = grad - cast(widen(self.mass()) * ((at_peak + below) / total), grad.dtype)
+        result = torch.where(self._leads(), self.each(lead), others)
+        return result if unit is None else result * unit
 
     def without_impossible(self, grad: Tensor) -> Tensor:
         """The result at a -inf logit is a constant, so a gradient that comes in there stops."""
         return torch.where(self.logits == -math.inf, 0, grad)
 
-    def _in_units(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def _in_units(self, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        if has_headroom(grad):
+            return grad, None
         unit = self.rows.gradient_unit(grad)
         return grad * self.each(unit.reciprocal()), unit
 
@@ -153,16 +169,20 @@ class QuickDistribution(Distribution):
         self.rows, self.logits = rows, x
         if rows.mask is not None:
             self.kept = as_weights(rows.mask, x.dtype)
-            # 1 - 1/kept is -inf or 0.
-            self.logits = where_positive(self.kept, x).sub_(self.kept.reciprocal().sub_(1))
+            x = where_positive(self.kept, x)
+            self.logits = quick_ban(self.kept, x)
         self.peak = rows.amax(self.logits).clamp_min(-LARGEST[x.dtype])
+        shift = None
         low, high = self.peak.aminmax()
-        if low.item() > -1 and high.item() < math.log(LARGEST[x.dtype]) - 14:
-            shift, masses = None, self.logits.exp()
-        else:
+        if not (low.item() > -1 and high.item() < math.log(LARGEST[x.dtype]) - 14):
             shift = _exact_shift(self.peak)
-            masses = (self.logits - rows.spread(shift)).exp_()
-        self.masses = masses
+            x = x - rows.spread(shift)
+        if rows.mask is None:
+            self.masses = x.exp()
+        else:
+            # torch's exp is several times slower at -inf and where it overflows.
+            self.masses = (x if shift is None else where_positive(self.kept, x)).exp_()
+            self.masses.mul_(self.kept)
         if summarise:
             self.summary = self._summarise_quickly(shift)
 
@@ -193,14 +213,6 @@ class QuickDistribution(Distribution):
 
     def without_impossible(self, grad: Tensor) -> Tensor:
         return compat.zero_at_or_below(grad, self.logits, -math.inf)
-
-    def balanced(self, gradient: Tensor, probabilities: Tensor) -> Tensor:
-        """Mends, in place, the digits that a dominant logit's gradient lost to 1 - p.
-
-        A softmax ignores a shift, so the true gradient sums to 0, and the others' are accurate.
-        """
-        excess = self.rows.spread(self.rows.quick_sum(gradient))
-        return gradient.addcmul_(probabilities, excess, value=-1)
 
 
 def scaled_product(factor: Tensor, term: Tensor, scale: float, infinite: Tensor) -> Tensor:

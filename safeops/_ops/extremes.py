@@ -13,7 +13,7 @@ from .._engine import check
 from .._engine.arithmetic import is_nan
 from .._engine.dtypes import cast
 from .._engine.quick import as_weights, where_positive
-from .rows import RowOperator, Rows, run_masked
+from .rows import RowOperator, Rows, quick_ban, run_masked
 
 
 class MaskedAmax(RowOperator):
@@ -46,20 +46,23 @@ class MaskedAmax(RowOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor:
         rows = self.rows(x, mask)
-        return self._signed(rows.amax(self._quick_candidates(rows, x))).clone()
+        extreme = self._signed(rows.amax(self._quick_candidates(rows, x)))
+        return torch.where(rows.quick_count(x) > 0, extreme, self.fill)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
         rows = self.rows(x, mask)
         candidates = self._quick_candidates(rows, x)
         peak = rows.amax(candidates)
         hits = torch.eq(candidates, rows.spread(peak), out=torch.empty_like(candidates))
-        # An infinite peak, which an empty row has too, turns its row into NaN here.
-        return hits.mul_(rows.spread((grad / rows.quick_sum(hits)).add_(peak, alpha=0)))
+        # Masked-out elements tie with a peak of -inf, so an infinite peak gives NaN here.
+        share = (grad / rows.quick_sum(hits)).add_(peak, alpha=0)
+        return hits.mul_(rows.spread(where_positive(rows.quick_count(x), share)))
 
     def _quick_candidates(self, rows: Rows, x: Tensor) -> Tensor:
         if rows.mask is None:
             return self._signed(x)
-        return where_positive(as_weights(rows.mask, x.dtype), self._signed(x), -math.inf)
+        kept = as_weights(rows.mask, x.dtype)
+        return quick_ban(kept, where_positive(kept, self._signed(x)))
 
     def _signed(self, x: Tensor) -> Tensor:
         return x if self.sign > 0 else -x

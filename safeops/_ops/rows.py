@@ -14,6 +14,7 @@ from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.dtypes import LARGEST
 from .._engine.operator import Operands, Operator
+from .._engine.quick import as_weights
 
 
 class Rows:
@@ -54,6 +55,27 @@ class Rows:
     def quick_sum(self, x: Tensor) -> Tensor:
         """For shortcuts: torch's own pairwise sum, in x's dtype and never x itself."""
         return x.sum(self.op.dims, keepdim=True) if self.op.dims else x.clone()
+
+    def quick_count(self, x: Tensor) -> Tensor:
+        """`count` in x's dtype, at the cost of the mask's size and not x's."""
+        kept = x.new_ones(()) if self.mask is None else as_weights(self.mask, x.dtype)
+        kept = kept if kept.ndim else kept.expand([1] * x.ndim)
+        repeats = math.prod(x.shape[dim] for dim in self.op.dims if kept.shape[dim] == 1)
+        count = self.quick_sum(kept)
+        return count if repeats == 1 else count.mul_(repeats)
+
+    def balanced(self, values: Tensor, probabilities: Tensor) -> Tensor:
+        """Takes each row's sum off `values`, in place and in proportion to the probabilities.
+
+        That is a softmax's backward step. Its result truly sums to 0, so a second step mends the
+        digits which a dominant logit lost to 1 - p, from the other logits' accurate ones.
+        """
+        return values.addcmul_(probabilities, self.spread(self.quick_sum(values)), value=-1)
+
+
+def quick_ban(kept: Tensor, zeroed: Tensor) -> Tensor:
+    """Values that are 0 where `kept` is, with -inf there instead."""
+    return zeroed - kept.reciprocal().sub_(1)
 
 
 class RowOperator(Operator):
@@ -102,6 +124,11 @@ def converted(function: str, input: Tensor, dtype: torch.dtype | None) -> Tensor
             f"got {got}. Pass one of these."
         )
     return input.to(dtype)
+
+
+def is_distributed(x: Tensor) -> bool:
+    """Whether x is a DTensor, without importing that."""
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
 def one_axis(function: str, dim: Any, rank: int) -> tuple[int, ...]:

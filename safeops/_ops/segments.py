@@ -11,10 +11,11 @@ from torch import Tensor
 from .._engine import check
 from .._engine.call import run
 from .._engine.compat import detach
-from .._engine.dtypes import cast, widen
+from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.operator import Operator, divided_sum
+from .._engine.quick import as_weights, distrust_below, where_positive
 from .extremes import MaskedAmax
-from .rows import RowOperator, Rows, one_axis
+from .rows import RowOperator, Rows, is_distributed, one_axis
 from .softmax import MaskedLogsumexp, MaskedSoftmax, log_fill
 from .variances import MaskedStd, spread_options
 
@@ -42,11 +43,18 @@ class Segments(Rows):
         return self._without_padding(bins)
 
     def amax(self, x: Tensor) -> Tensor:
-        x = detach(x)
+        x, index = detach(x), self._bins.expand_as(x)
+        if not is_distributed(x):
+            return self._scatter_amax(x, index)
+        # DTensor has no sharding rule for this scatter.
+        shards: Any = (x, index)
+        whole = self._scatter_amax(*(shard.full_tensor() for shard in shards))
+        result: Tensor = shards[0].from_local(whole, shards[0].device_mesh)
+        return result
+
+    def _scatter_amax(self, x: Tensor, index: Tensor) -> Tensor:
         bins = self._empty_bins(x, -math.inf)
-        return self._without_padding(
-            bins.scatter_reduce(self._dim, self._bins.expand_as(x), x, "amax")
-        )
+        return self._without_padding(bins.scatter_reduce(self._dim, index, x, "amax"))
 
     def count(self, x: Tensor) -> Tensor:
         return self.sum(torch.ones_like(self._bins, dtype=x.dtype))
@@ -62,6 +70,19 @@ class Segments(Rows):
         # A scatter adds in sequence, which float32 can't afford.
         return cast(self.sum(x), x.dtype)
 
+    def quick_count(self, x: Tensor) -> Tensor:
+        return cast(self.count(x), x.dtype)
+
+    def quick_masses(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """exp(x) and its sums, which are 1 for an empty group and NaN near the end of the range.
+
+        For float32 logits float64 seldom needs a shift, which would take a slow scatter.
+        """
+        assert self.mask is not None
+        masses = widen(where_positive(as_weights(self.mask, x.dtype), x)).exp_()
+        total = self.sum(masses).add_(self.count(x) == 0)
+        return masses, distrust_below(total, torch.minimum(total, total.reciprocal()), 1e-200)
+
 
 class Segmented(RowOperator):
     """Runs a masked operator's formulas on (input, index)."""
@@ -70,7 +91,7 @@ class Segmented(RowOperator):
 
     num_segments: int
 
-    def rows(self, x: Tensor, mask: Any) -> Rows:
+    def rows(self, x: Tensor, mask: Any) -> Segments:
         return Segments(self, mask, self.num_segments)
 
 
@@ -110,11 +131,40 @@ class SegmentLogsumexp(Segmented, MaskedLogsumexp):
 
     num_segments: int
 
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        if not has_headroom(x):
+            return super().quick_value(x, mask)
+        rows = self.rows(x, mask)
+        result, count = rows.quick_masses(x)[1].log_(), rows.count(x)
+        # A result near 0 has lost its tail.
+        distrust_below(result, where_positive(count, result.abs(), 1.0), 1e-8)
+        return where_positive(count, result, self.fill)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+        if not has_headroom(x):
+            return super().quick_gradient(wrt, grad, x, mask)
+        rows = self.rows(x, mask)
+        masses, total = rows.quick_masses(x)
+        return masses.mul_(rows.spread(grad / total))
+
 
 class SegmentSoftmax(Segmented, MaskedSoftmax):
     counterpart = None
 
     num_segments: int
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        if not has_headroom(x):
+            return super().quick_value(x, mask)
+        rows = self.rows(x, mask)
+        masses, total = rows.quick_masses(x)
+        return masses.mul_(rows.spread(total.reciprocal_()))
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+        if not has_headroom(x):
+            return super().quick_gradient(wrt, grad, x, mask)
+        rows, p = self.rows(x, mask), self.quick_value(x, mask)
+        return rows.balanced(rows.balanced(where_positive(p, widen(grad)).mul_(p), p), p)
 
 
 def _segment_count(function: str, num_segments: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.dtypes import LARGEST
+from .._engine.operator import Operands
 from .._engine.quick import where_positive
 from .distribution import SUMMARY_SIZE, Distribution, QuickDistribution
 from .rows import RowOperator, converted, run_masked
@@ -41,6 +42,10 @@ class MaskedSoftmax(LogSpaceOperator):
         softmax = self.distribution(*operands)
         return softmax.rows.keep(softmax.probabilities())
 
+    def infinite(self, value: Tensor, operands: Operands) -> Tensor:
+        # No probability needs saturating, and this spares a kernel the attempt.
+        return value.new_ones((), dtype=torch.bool)
+
     def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
         softmax = self.distribution(*operands)
         return softmax.pull_probabilities(softmax.without_impossible(grad))
@@ -50,9 +55,8 @@ class MaskedSoftmax(LogSpaceOperator):
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
         softmax = QuickDistribution(self.rows(x, mask), x)
-        p = softmax.probabilities()
-        # Once to take off the mean gradient, and once for the digits which that lost.
-        return softmax.balanced(softmax.balanced(softmax.without_impossible(grad).mul_(p), p), p)
+        rows, p = softmax.rows, softmax.probabilities()
+        return rows.balanced(rows.balanced(softmax.without_impossible(grad).mul_(p), p), p)
 
 
 class MaskedLogSoftmax(LogSpaceOperator):
@@ -82,8 +86,8 @@ class MaskedLogSoftmax(LogSpaceOperator):
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
         softmax = QuickDistribution(self.rows(x, mask), x)
-        p = softmax.probabilities()
-        return softmax.balanced(softmax.balanced(softmax.without_impossible(grad), p), p)
+        rows, p = softmax.rows, softmax.probabilities()
+        return rows.balanced(rows.balanced(softmax.without_impossible(grad), p), p)
 
 
 class MaskedLogsumexp(LogSpaceOperator):
@@ -112,8 +116,11 @@ class MaskedLogsumexp(LogSpaceOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor:
         softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
-        # The careful formula tells an empty row from one that is all -inf.
-        return where_positive(softmax.summary.top, softmax.log_total().add_(softmax.peak), math.nan)
+        result = softmax.log_total().add_(softmax.peak)
+        if softmax.summary.top.min().item() > 0:
+            return result
+        result = where_positive(softmax.summary.top, result, -math.inf)
+        return torch.where(softmax.rows.quick_count(x) > 0, result, self.fill)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
         rows = self.rows(x, mask)

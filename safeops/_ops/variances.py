@@ -67,14 +67,14 @@ class MaskedVar(SpreadOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         quick = self.quick_deviations(x, mask)
-        return quick and quick.variance
+        return quick and quick.where_defined(quick.variance, self.fill)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         if (quick := self.quick_deviations(x, mask)) is None:
             return None
         # 2 / divisor, and NaN where the variance is.
         slope = quick.variance.mul_(0).add_(2).div_(quick.divisor)
-        return quick.values.mul_(quick.rows.spread(slope)).mul_(quick.rows.spread(grad))
+        return quick.times(slope, grad)
 
 
 class MaskedStd(SpreadOperator):
@@ -97,13 +97,13 @@ class MaskedStd(SpreadOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         quick = self.quick_deviations(x, mask)
-        return quick and quick.variance.sqrt_()
+        return quick and quick.where_defined(quick.variance.sqrt_(), self.fill)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         if (quick := self.quick_deviations(x, mask)) is None:
             return None
         slope = quick.variance.rsqrt_().div_(quick.divisor)
-        return quick.values.mul_(quick.rows.spread(slope)).mul_(quick.rows.spread(grad))
+        return quick.times(slope, grad)
 
 
 class MaskedStandardize(SpreadOperator):
@@ -135,16 +135,16 @@ class MaskedStandardize(SpreadOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         quick = self.quick_deviations(x, mask)
-        return quick and quick.values.div_(quick.variance.sqrt_())
+        return quick and quick.values.mul_(quick.where_defined(quick.variance.rsqrt_()))
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         if (quick := self.quick_deviations(x, mask)) is None:
             return None
-        std = quick.variance.sqrt_()
-        grad, scores = quick.keep(grad), quick.values.div_(std)
+        inverse = quick.where_defined(quick.variance.rsqrt_())
+        grad, scores = quick.keep(grad), quick.values.mul_(inverse)
         through_mean = quick.rows.quick_sum(grad).div_(quick.count)
-        through_std = quick.rows.quick_sum(grad * scores).div_(quick.divisor)
-        return quick.keep(scores.mul_(-through_std).sub_(through_mean).add_(grad).div_(std))
+        through_std = quick.where_defined(quick.rows.quick_sum(grad * scores).div_(quick.divisor))
+        return quick.keep(scores.mul_(-through_std).sub_(through_mean).add_(grad).mul_(inverse))
 
 
 class SafeVar(MaskedVar):
