@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, magnitude
+from .._engine.arithmetic import clamp_finite, is_finite, magnitude
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
-from .._engine.primitives import log1p
+from .._engine.primitives import log1p_of_fraction, tanh
 from .._engine.quick import distrust_below
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
 
@@ -37,12 +37,13 @@ class Sides(NamedTuple):
         return cls(magnitude(x), against, torch.where(below, negative, positive))
 
     def miss(self, weight: Tensor | float = 1.0) -> Tensor:
-        """The part of the cross-entropy that grows with the logit. 0 times inf is 0 here."""
-        return (
-            weight
-            * self.against
-            * torch.where(self.against == 0, clamp_finite(self.size), self.size)
-        )
+        """The part of the cross-entropy that grows with the logit."""
+        return weight * self.against * _finite_where(self.against == 0, self.size)
+
+
+def _finite_where(weightless: Tensor, x: Tensor) -> Tensor:
+    """Lets a weight of 0 cancel an infinity, but not a NaN."""
+    return torch.where(weightless, clamp_finite(x), x)
 
 
 def _signed(x: Tensor, slope: Tensor) -> Tensor:
@@ -67,14 +68,15 @@ class BinaryCrossEntropyWithLogits(PointwiseLoss):
     def term(
         self, weight: Tensor, x: Tensor, y: Tensor, scale: Tensor | None, pos_weight: Tensor | None
     ) -> Tensor:
-        weight = weight if scale is None else weight * scale
+        if scale is not None:
+            weight, x = weight * scale, _finite_where(scale == 0, x)
         positive, negative = self.positive(y, pos_weight), 1 - y
         sides = Sides.of(x, positive, negative)
         # The tail's square root, so that a large weight meets it before it underflows.
         half = (sides.size * -0.5).exp()
         tail = half * half
         bend = torch.where(tail < _LINEAR_BELOW, half, 1) * weight
-        bend = bend * torch.where(tail < _LINEAR_BELOW, half, log1p(tail))
+        bend = bend * torch.where(tail < _LINEAR_BELOW, half, log1p_of_fraction(tail))
         if pos_weight is not None:
             bend = bend * (positive + negative)
         return floored(sides.miss(weight) + bend, weight, x, y)
@@ -89,9 +91,10 @@ class BinaryCrossEntropyWithLogits(PointwiseLoss):
         pos_weight: Tensor | None,
     ) -> Tensor:
         if scale is not None:
-            grad = torch.where(grad.abs() < torch.inf, clamp_finite(grad * scale), grad)
+            grad = torch.where(is_finite(grad), clamp_finite(grad * scale), grad)
         if wrt == 1:
             return grad * self.target_slope(clamp_finite(x), pos_weight)
+        y = clamp_finite(y)
         size, against, favoured = Sides.of(x, self.positive(y, pos_weight), 1 - y)
         half = (size * -0.5).exp()
         pull = favoured * half
@@ -102,7 +105,7 @@ class BinaryCrossEntropyWithLogits(PointwiseLoss):
     def target_slope(self, x: Tensor, pos_weight: Tensor | None) -> Tensor:
         if pos_weight is None:
             return -x
-        bend = log1p((-magnitude(x)).exp())
+        bend = log1p_of_fraction((-magnitude(x)).exp())
         return clamp_finite((pos_weight - 1) * bend - torch.where(x < 0, pos_weight * x, x))
 
     def quick_term(
@@ -146,7 +149,12 @@ class SigmoidFocalLoss(PointwiseLoss):
             x, y = widen(x), widen(y)
         sides = Sides.of(x, y, 1 - y)
         tail = (-sides.size).exp()
-        return sides, tail, log1p(tail), (sides.against + sides.favoured * tail) / (1 + tail)
+        return (
+            sides,
+            tail,
+            log1p_of_fraction(tail),
+            (sides.against + sides.favoured * tail) / (1 + tail),
+        )
 
     def focused(self, factor: Tensor, error: Tensor) -> Tensor:
         """`factor * error**gamma`. Where the error underflows, so does what this multiplies."""
@@ -161,13 +169,11 @@ class SigmoidFocalLoss(PointwiseLoss):
 
     def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         y = y.clamp(0, 1)
-        sides, _, bend, error = self.parts(x, y)
-        weight = self.balanced(weight, y)
-        # A class of weight 0 adds nothing, even at an infinite logit.
-        entropy = sides.miss() + bend
         if self.alpha is not None:
-            entropy = torch.where(weight == 0, clamp_finite(entropy), entropy)
-        return self.focused(weight, error) * entropy
+            balance = self.balanced(torch.ones_like(y), y)
+            weight, x = weight * balance, _finite_where(balance == 0, x)
+        sides, _, bend, error = self.parts(x, y)
+        return self.focused(weight, error) * (sides.miss() + bend)
 
     def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         x, y = clamp_finite(x), torch.where(y < 0, 0, torch.where(y > 1, 1, y))
@@ -190,7 +196,7 @@ class SigmoidFocalLoss(PointwiseLoss):
         focus = torch.where(lost, (size * -self.gamma).exp(), error**self.gamma)
         share = self.balanced(focus, y)
         ratio = torch.where(lost, 1, entropy / error)
-        slope = -share * x - share * clamp_finite(ratio) * (x * 0.5).tanh() * self.gamma
+        slope = -share * x - share * clamp_finite(ratio) * tanh(x * 0.5) * self.gamma
         if self.alpha is not None:
             slope = slope + (2 * self.alpha - 1) * focus * entropy
         return clamp_finite(slope)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-def _sum(x: Tensor, dims: Sequence[int]) -> Tensor:
+def _sum(x: Tensor, dims: list[int]) -> Tensor:
     return x.sum(dims, keepdim=True) if dims else x
 
 

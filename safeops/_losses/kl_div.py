@@ -69,7 +69,7 @@ class KlDiv(PointwiseLoss):
         return cast(result, grad.dtype)
 
     def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
-        return self.impossible(y) if wrt or self.log_target else y < 0
+        return self.impossible(y)
 
     def term_outside(self, x: Tensor, y: Tensor) -> Tensor | None:
         return None if self.log_target else y < 0

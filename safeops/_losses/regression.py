@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import is_infinite, is_nan
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.primitives import expm1, log1p
+from .._engine.arithmetic import clamp_finite, is_infinite, is_nan
+from .._engine.dtypes import has_headroom, widen
+from .._engine.primitives import tanh
+from .._ops.hyperbolic import Logcosh
 from .pointwise import PointwiseLoss, Reduction, run_loss
 
 if TYPE_CHECKING:
@@ -18,12 +19,8 @@ if TYPE_CHECKING:
 
 # Outside these, logcosh(d) is d**2 / 2 or abs(d) to the last bit of any float type.
 _QUADRATIC_BELOW, _LINEAR_ABOVE = 1e-9, 1e18
-
-
-def logcosh_of(d: Tensor) -> Tensor:
-    size = d.abs()
-    grown = expm1(size.clamp_max(20))
-    return torch.where(size > 20, size - 0.6931471805599453, log1p(grown * grown / (2 * grown + 2)))
+# From here on its slope is 1 in any float type.
+_STRAIGHT_FROM = 20
 
 
 def _times_gap(factor: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -58,7 +55,9 @@ class MseLoss(DifferenceLoss):
         return _times_gap(_times_gap(weight, x, y), x, y)
 
     def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return cast(2 * _times_gap(grad, x, y), grad.dtype)
+        overflows = is_infinite(x - y)
+        gap = torch.where(overflows, clamp_finite(x * 0.5 - y * 0.5), x - y)
+        return grad * gap * torch.where(overflows, 4, 2 * torch.ones_like(gap))
 
     def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.nn.functional.mse_loss(x, y.expand_as(x), reduction="none")
@@ -111,17 +110,22 @@ class HuberLoss(DifferenceLoss):
 
 class LogcoshLoss(DifferenceLoss):
     def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        gap = x - y
-        size = gap.abs()
-        linear = _times_gap(weight, x, y).abs()
-        term = torch.where(size < _QUADRATIC_BELOW, linear * size * 0.5, weight * logcosh_of(gap))
-        return torch.where(size > _LINEAR_ABOVE, linear, term)
+        size = (x - y).abs()
+        # Two factors, neither of which underflows or overflows with the difference.
+        small, large = size < _QUADRATIC_BELOW, size > _LINEAR_ABOVE
+        first = torch.where(large, (x * 0.5 - y * 0.5).abs(), Logcosh().value(size))
+        second = torch.where(large, 2, torch.where(small, size * 0.5, 1))
+        return weight * torch.where(small, size, first) * second
 
     def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return grad * (x - y).tanh()
+        return grad * tanh(x - y)
 
     def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        return logcosh_of(x - y)
+        size = (x - y).abs_()
+        curved = size.clamp_max(_STRAIGHT_FROM)
+        straight, grown = size.sub_(curved), curved.expm1_()
+        # cosh(d) - 1, free of cancellation.
+        return grown.div(grown + 1).mul_(grown).mul_(0.5).log1p_().add_(straight)
 
     def quick_slope(self, gap: Tensor) -> Tensor:
         return gap.tanh_()
@@ -203,7 +207,7 @@ def huber_loss(
 ) -> Tensor:
     """``d**2 / 2`` for ``d = abs(input - target)`` up to ``delta``, and a straight line beyond.
 
-    With ``F.huber_loss``, a NaN target has a NaN gradient even where ``torch.where`` drops its term.
+    ``F.huber_loss`` gives a NaN target a NaN gradient even where ``torch.where`` drops its term.
 
     >>> q, label = torch.tensor([0.5, 2.0], requires_grad=True), torch.tensor([1.0, torch.nan])
     >>> known = ~label.isnan()
@@ -224,7 +228,7 @@ def huber_loss(
     Edges:
         An infinite difference gives inf, with slope ``±delta``. A mean of nothing is 0.
     """
-    options: tuple[Any, ...] = (check.number("huber_loss", "delta", delta, above=0),)
+    options = (check.number("huber_loss", "delta", delta, above=0),)
     return run_loss(HuberLoss, options, input, target, reduction, mask, group)
 
 

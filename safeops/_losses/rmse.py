@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class RmseLoss(Distance):
-    """The norm of the differences, each times the root of its weight, over the root of the count."""
+    """The norm of the differences, each times its weight's root, over the root of the count."""
 
     arguments = ("input", "target")
     is_loss = True
@@ -76,11 +77,11 @@ class RmseLoss(Distance):
     def quick_shared(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
         """The differences that count and their number, unless they have weights."""
         if mask is None:
-            return x - y, x.numel()
+            return x - y, math.prod(x.shape[dim] for dim in self.dims)
         if mask.is_floating_point():
             return None, None
         keep = as_weights(mask, x.dtype).expand_as(x)
-        return where_positive(keep, x - y), max(1, keep.sum().item())
+        return where_positive(keep, x - y), self.quick_sum(keep).clamp_min(1)
 
     def quick_value(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor | None:
         gap, count = self.quick_shared(x, y, mask)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_nan, product
-from .._engine.dtypes import SMALLEST_NORMAL, has_headroom, widen
+from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom, widen
 from .._engine.quick import where_positive
 from .._ops.roots import root
 from .pointwise import PointwiseLoss, Reduction, run_loss
@@ -31,20 +31,24 @@ class SqrtDiffLoss(PointwiseLoss):
     max_slope: float | None
 
     def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        d = widen(_root_difference(x, y))
+        d = _root_difference(x, y)
+        if has_headroom(d):
+            growth = 1 + self.quartic * widen(clamp_finite(d)).square()
+            return weight * (widen(d).square() * growth - x.clamp_max(0))
         square = weight * d * d
-        return (
-            square
-            + self.quartic * clamp_finite(square) * clamp_finite(d * d)
-            - (weight * x.clamp_max(0))
-        )
+        fourth = self.quartic * clamp_finite(square) * clamp_finite(d * d)
+        return square + fourth - weight * x.clamp_max(0)
 
     def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        own, other = (clamp_finite(x), clamp_finite(y))[:: -1 if wrt else 1]
-        d, own_root = _root_difference(own, other), torch.where(own <= 0, 1, root(own))
+        # All but the last factor is the same for both inputs, so a kernel computes it once.
+        finite = clamp_finite(x), clamp_finite(y)
+        d = _root_difference(*finite)
+        own_root = torch.where(finite[wrt] <= 0, 1, root(finite[wrt]))
+        own_root = -own_root if wrt else own_root
         scale = grad if self.max_slope is None else torch.ones_like(grad)
         if has_headroom(d):
-            result = product(scale, d, 1 + 2 * self.quartic * widen(d).square(), over=(own_root,))
+            pull = product(scale, d, 1 + 2 * self.quartic * widen(d).square())
+            result = cast(pull * own_root.reciprocal(), grad.dtype)
         else:
             cubic = product(scale, d, d, d, 2 * self.quartic * torch.ones_like(d), over=(own_root,))
             result = product(scale, d, over=(own_root,)) + cubic
@@ -60,12 +64,12 @@ class SqrtDiffLoss(PointwiseLoss):
     def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
         return (x < 0) | (y < 0)
 
-    def quick_difference(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """`_root_difference`, and the root of x."""
+    def quick_difference(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`_root_difference`, and both roots."""
         x, y = torch.broadcast_tensors(x.relu(), y.relu())
-        x_root = x.sqrt()
-        total = y.sqrt().add_(x_root).clamp_min_(SMALLEST_NORMAL[x.dtype])
-        return (x - y).div_(total), x_root
+        x_root, y_root = x.sqrt(), y.sqrt()
+        total = (x_root + y_root).clamp_min_(SMALLEST_NORMAL[x.dtype])
+        return torch.div(x - y, total, out=total), x_root, y_root
 
     def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
         square = self.quick_difference(x, y)[0].square_()
@@ -73,16 +77,22 @@ class SqrtDiffLoss(PointwiseLoss):
             square.addcmul_(square, square, value=self.quartic)
         return square.sub_(x.clamp_max(0))
 
-    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        own, other = (y, x) if wrt else (x, y)
-        d, own_root = self.quick_difference(own, other)
-        slope = d / own_root
+    def quick_term_shared(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        """Half the derivative by d, and both roots."""
+        d, x_root, y_root = self.quick_difference(x, y)
         if self.quartic:
-            slope.addcmul_(slope, d.square_(), value=2 * self.quartic)
-        slope = where_positive(own, slope, 0.0 if wrt else -1.0)
-        if wrt == 0:
+            d.addcmul_(d, d * d, value=2 * self.quartic)
+        return d, x_root, y_root
+
+    def quick_term_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
+        x, y, pull, *roots = operands
+        slope = pull / roots[wrt]
+        if wrt:
+            slope, grad = where_positive(y, slope), -grad
+        elif not x.min().item() > 0:
             # Adding 0 times the target keeps its NaN.
-            slope = where_positive(x.abs().add_(y.relu()), slope).add_(y, alpha=0)
+            slope = where_positive(x, slope, -1.0)
+            slope = where_positive(x.abs().add_(roots[1]), slope).add_(y, alpha=0)
         if self.max_slope is not None:
             slope.clamp_(-self.max_slope, self.max_slope)
         return slope.mul_(grad)

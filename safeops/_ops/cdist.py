@@ -72,11 +72,14 @@ def _batch_shape(*tensors: Tensor, axes: int = 2) -> list[int]:
     return [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
 
 
+def _rows_per_block(batch: Sequence[int], y: Tensor) -> int:
+    budget = _CPU_BLOCK if y.is_cpu else _ACCELERATOR_BLOCK
+    return max(1, budget // max(1, math.prod((*batch, *y.shape[-2:]))))
+
+
 def _by_rows(formula: Callable[..., Tensor], y: Tensor, *by_row: Tensor) -> Tensor:
     """Joins `formula(y, *rows)` over blocks of rows. Its operands have an axis each for n and m."""
-    batch = _batch_shape(y.unsqueeze(-3), *by_row, axes=3)
-    budget = _CPU_BLOCK if y.is_cpu else _ACCELERATOR_BLOCK
-    step = max(1, budget // max(1, math.prod((*batch, *y.shape[-2:]))))
+    step = _rows_per_block(_batch_shape(y.unsqueeze(-3), *by_row, axes=3), y)
     blocks = zip(*(x.split(step, -3) for x in by_row), strict=True)
     return torch.cat([formula(y.unsqueeze(-3), *rows) for rows in blocks], -3)
 
@@ -149,6 +152,39 @@ _distances_node = _opaque(_distances, "Tensor x, Tensor y", _distances_shape)
 _pull_back_node = _opaque(_pull_back, "Tensor grad, Tensor x, Tensor y", _pull_back_shape)
 
 
+class CdistGradient(Operator):
+    """The gradient as an operator of its own, so that a graph through it keeps no differences."""
+
+    arguments = ("grad", "x1", "x2")
+    aligned = False
+
+    p: float
+    kind: str
+    squared: bool
+
+    def value(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        function = _pull_back_node if compat.is_recording_graph() else _pull_back
+        result: Tensor = function(grad, x, y, self.p, self.kind, self.squared)
+        return result
+
+    def reach(self, wrt: int, size: Tensor, operands: Operands) -> Tensor:
+        return self.amax(size, (-2, -1))
+
+    def gradient(self, wrt: int, grad: Tensor, incoming: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        formula = partial(_pull_back, p=self.p, kind=self.kind, squared=self.squared)
+        x, y = (points.expand(*grad.shape[:-2], -1, -1) for points in (x, y))
+        step = _rows_per_block(grad.shape[:-2], y)
+        parts: list[Tensor] = []
+        for push, *rows in zip(*(t.split(step, -2) for t in (grad, incoming, x)), strict=True):
+            with compat.inside_jvp():
+                part = torch.func.vjp(formula, *rows, y)[1](push)[wrt]
+            parts.append(part + parts.pop() if wrt == 2 and parts else part)
+        return torch.cat(parts, -2)
+
+    def smooth_pull_back(self, wrt: int, grad: Tensor, reach: Tensor, operands: Operands) -> Tensor:
+        return self.gradient(wrt, grad, *operands)
+
+
 class SafeCdist(Operator):
     arguments = ("x1", "x2")
     counterpart = "cdist"
@@ -164,15 +200,16 @@ class SafeCdist(Operator):
         return result
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        function = _pull_back_node if compat.is_recording_graph() else _pull_back
-        result: Tensor = function(*_seen_from(wrt, grad, x, y), self.p, self.kind, self.squared)
-        return result
+        return CdistGradient(self.p, self.kind, self.squared).value(*_seen_from(wrt, grad, x, y))
 
     def reach(self, wrt: int, size: Tensor, operands: Operands) -> Tensor:
         return self.amax(size, (-2,)).mT if wrt else self.amax(size, (-1,))
 
     def smooth_pull_back(self, wrt: int, grad: Tensor, reach: Tensor, operands: Operands) -> Tensor:
-        return _pull_back(*_seen_from(wrt, grad, *operands), self.p, self.kind, self.squared)
+        operands, options = _seen_from(wrt, grad, *operands), (self.p, self.kind, self.squared)
+        if compat.transform_is_active() or compat.are_ordinary(operands):
+            return run(CdistGradient(*options), *operands)
+        return _pull_back(*operands, *options)
 
     def push_forward(self, wrt: int, tangent: Tensor, like: Tensor, operands: Operands) -> Tensor:
         _, x, y = _seen_from(wrt, like, *operands)

@@ -74,11 +74,9 @@ class VectorOperator(Operator):
         """`sign(x) * |x / scale|**(p - 1)`, to which the norm's gradient is proportional."""
         if self.kind == "square":
             return self.scaled(x, scale)
-        sign = widen(x.sign())
-        if self.kind == "sum":
-            return sign
-        if self.kind == "max":
-            return torch.where(x.abs() == scale, sign, 0)
+        sign = x.sign()
+        if self.kind != "power":
+            return widen(sign if self.kind == "sum" else torch.where(x.abs() == scale, sign, 0))
         size = self.scaled(x, scale).abs()
         return torch.where(size == 0, 0, sign * nonzero(size) ** (self.p - 1))
 
@@ -130,7 +128,9 @@ class VectorOperator(Operator):
 
 def divided(x: Tensor, peak: Tensor) -> Tensor:
     """`x / peak` in the widest float, with `inf / inf` as 1."""
-    return torch.where(is_infinite(x) & is_infinite(peak), widen(x.sign()), widen(x) / peak)
+    unbounded = is_infinite(peak)
+    x = torch.where(unbounded, torch.where(is_infinite(x), x.sign(), 0), x)
+    return widen(x) / torch.where(unbounded, 1, peak)
 
 
 def quick_share(grad: Tensor, divisor: Tensor) -> Tensor:

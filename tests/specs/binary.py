@@ -23,9 +23,9 @@ class LogitSpec(RowSpec):
 
     def misses(self, dtype, device):
         found = super().misses(dtype, device)
-        for seed, scale in enumerate([4, 16, *super().scales(dtype)[2:]]):
+        for seed, scale in enumerate([16, torch.finfo(dtype).tiny ** 0.75, 1000]):
             (x, y), extras = self.ordinary(dtype, device, seed=seed)
-            with mp.workdps(80 + int(2 * abs(mp.log10(scale)))):
+            with mp.workdps(120 + int(2 * abs(mp.log10(scale)))):
                 found += self._value_misses([x * scale, y], extras)
                 found += self._gradient_misses([x * scale, y], extras)
         return found
@@ -39,8 +39,12 @@ def _sigmoid(x):
     return 1 / (1 + mp.exp(-x))
 
 
-def _entropy(x, y, pos_weight=1):
+def exact_entropy(x, y, pos_weight=1):
     return pos_weight * y * _softplus(-x) + (1 - y) * _softplus(x)
+
+
+def exact_focal(x, y, gamma):
+    return exact_entropy(x, y) * (y * _sigmoid(-x) + (1 - y) * _sigmoid(x)) ** gamma
 
 
 def _scipy_entropy(x, y, pos_weight=1):
@@ -68,8 +72,7 @@ def _naive_entropy(x, y):
 
 def _focal(gamma, **fields):
     def exact(x, y):
-        error = y * _sigmoid(-x) + (1 - y) * _sigmoid(x)
-        return (y / 4 + (1 - y) * 3 / 4) * _entropy(x, y) * error**gamma
+        return (y / 4 + (1 - y) * 3 / 4) * exact_focal(x, y, gamma)
 
     def scipy(x, y):
         error = y * expit(-x) + (1 - y) * expit(x)
@@ -99,7 +102,7 @@ SPECS = [
         call=lambda x, y: so.binary_cross_entropy_with_logits(x, y),
         ranges=((-4, 4), (0, 1)),
         scipy=lambda x, y: _scipy_entropy(x, y).mean(),
-        exact=lambda x, y: np.vectorize(_entropy, [object])(x, y).mean(),
+        exact=lambda x, y: np.vectorize(exact_entropy, [object])(x, y).mean(),
         inside=_is_probability,
         cancels=True,
         edges=lambda dtype: [Edge(([0, 0], [1, 0]), log(2), ([-0.25, 0.25], 0))],
@@ -119,7 +122,7 @@ SPECS = [
         ),
         scipy=lambda x, y, w, pos_weight: (w * _scipy_entropy(x, y, pos_weight)).mean(),
         exact=lambda x, y, w, pos_weight: (
-            w * np.vectorize(_entropy, [object])(x, y, pos_weight)
+            w * np.vectorize(exact_entropy, [object])(x, y, pos_weight)
         ).mean(),
         inside=lambda x, y, *_: _is_probability(x, y),
         cancels=True,

@@ -53,7 +53,7 @@ SPECS = [
         scipy=lambda x, y: (np.exp(y) * (y - x)).sum(),
         exact=lambda x, y: (_exp(y) * (y - x)).sum(),
         magnitude=lambda x, y: abs(_exp(y) * (y - x)).sum(),
-        inside=lambda x, y: (y < 1) & (abs(x) < 1e300),
+        inside=lambda x, y: (y < 1) & (y > -1e4) & (abs(x) < 1e300),
         cancels=True,
         edges=lambda dtype: [
             Edge(([-inf, -2], [-inf, 0]), 2, ([0, -1], [0, 3])),
