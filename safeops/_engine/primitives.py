@@ -140,8 +140,12 @@ class SplitExp(NamedTuple):
 def split_exp(x: Tensor, error: Tensor | None = None) -> SplitExp:
     """`exp(x + error)`, where `error` is what rounding took from x."""
     far = x.abs() > math.log(LARGEST[x.dtype]) - 2
-    first = torch.where(far, x * 0.25, x).exp()
-    return SplitExp(first if error is None else first + first * error, torch.where(far, first, 1))
+    first = detach(torch.where(far, x * 0.25, x)).exp()
+    rest = torch.where(far, first, 1)
+    if _is_differentiated():
+        # One factor carries the whole derivative, since the sum of four could overflow.
+        first = first * torch.where(is_finite(x), x - detach(x), 0).exp()
+    return SplitExp(first if error is None else first + first * error, rest)
 
 
 def product_error(x: Tensor, head: Tensor | float, tail: Tensor | float) -> Tensor:

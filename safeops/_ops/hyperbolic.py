@@ -19,8 +19,8 @@ from .trigonometric import WithinOne
 _COSH_SERIES_BELOW = 1.3
 # (cosh(x) - 1 - x**2 / 2) / x**4, as a function of x**2.
 _cosh_remainder = series(lambda k: 1 / math.factorial(2 * k + 4), 5, 9)
-# From here on 1 is lost beside x, while x**2 still fits float32.
-_HUGE = 1e17
+# From here on 1 is lost beside x**2 in any float type.
+_HUGE = 1e9
 
 
 class StableTanh(Elementwise):
@@ -96,7 +96,7 @@ class SafeAcosh(Bounded):
 
     def value(self, x: Tensor) -> Tensor:
         t = (x - 1).clamp_min(0)
-        result = log1p(torch.where(x > _HUGE, x, t + (t * (t + 2)).sqrt()))
+        result = log1p(torch.where(x > _HUGE, t, t + (t * (t + 2)).sqrt()))
         return torch.where(x > _HUGE, result + math.log(2), result)
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:

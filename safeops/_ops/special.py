@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import branch, clamp_finite, product
+from .._engine.arithmetic import branch, clamp_finite
 from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.elementwise import Elementwise
@@ -118,7 +118,9 @@ class LogI0(Elementwise):
             return torch.where(x < 0, -grad, grad) * _bessel_ratio_tail(1 / x.abs())
 
         def centre(x: Tensor, grad: Tensor) -> Tensor:
-            return product(grad, x, over=(self.denominator(x),))
+            # A small x meets `grad` before it can underflow, and a large one after it has shrunk.
+            small, denominator = x.abs() < 1, self.denominator(x)
+            return torch.where(small, grad * x / denominator, grad * (x / denominator))
 
         return branch(x.abs() > _BESSEL_TAIL_FROM[x.dtype], tail, centre, x, grad)
 

@@ -102,7 +102,7 @@ SPECS = [
         exact=mp.acosh,
         slopes=lambda x: (1 / mp.sqrt(x**2 - 1),),
         reference=lambda x: (x.acosh(), (x**2 - 1).rsqrt()),
-        switches=(1e17,),
+        switches=(1e9,),
         inside=lambda x: x > 1,
         edges=lambda dtype: [
             *(Edge((x,), 0, (0,)) for x in (1, 0.5, -3, -inf)),

@@ -1,0 +1,52 @@
+"""Finds the worst error of each implementation of a reduction, vector operator or loss."""
+
+import math
+from dataclasses import replace
+
+import mpmath as mp
+import numpy as np
+
+import safeops as so
+
+from .elementwise import Tally
+
+
+def measure(spec, dtype):
+    """Tallies as for an elementwise operator, from the record's own comparison with mpmath."""
+    # With a negative tolerance, every element is reported as a miss.
+    record = replace(spec, exact=_remembering(spec.exact), tolerance=lambda dtype: -1)
+    runs = {"plain": (spec.call, "off"), "fused": (spec.call, "on"), "torch": (spec.naive, "off")}
+    tallies = {}
+    for name, (call, fusion) in runs.items():
+        if call is None or (name == "fused" and not spec.fused):
+            continue
+        try:
+            with so.set_fusion(fusion):
+                found = replace(record, call=call).misses(dtype, "cpu")
+        except NotImplementedError:
+            # torch lacks some operators in the half types.
+            if name != "torch":
+                raise
+            continue
+        for miss in found:
+            k = 0 if miss.what == "value" else 1 + int(miss.what.split()[-1])
+            tally = tallies.setdefault((name, k), Tally(spec.tolerance(dtype)))
+            tally.finite_inputs += 1
+            if math.isfinite(miss.got):
+                tally.ulp = tally.raw_ulp = max(tally.ulp, miss.ulp)
+            else:
+                tally.not_finite += 1
+    return tallies
+
+
+def _remembering(exact):
+    """Every implementation meets the same inputs, and mpmath takes most of the time."""
+    known = {}
+
+    def remembered(*arrays):
+        key = (mp.mp.dps, *(tuple(np.ravel(x).tolist()) for x in arrays))
+        if key not in known:
+            known[key] = exact(*arrays)
+        return known[key]
+
+    return remembered
