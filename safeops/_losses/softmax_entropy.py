@@ -38,7 +38,6 @@ _SERIES = {
 class SoftmaxEntropy(LogSpaceOperator):
     """log(total) - E[x - peak], of which neither term is negative."""
 
-    counterpart = None
     is_loss = True
 
     def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:

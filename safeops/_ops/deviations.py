@@ -112,8 +112,8 @@ class Deviations:
 
     def unscaled(self, statistic: Tensor, power: int) -> Tensor:
         """A statistic of `values` as one of x, infinite only if an element is."""
-        for _ in range(0 if self.moments.scale is None else power):
-            statistic = statistic / self.moments.scale
+        if (scale := self.moments.scale) is not None:
+            statistic = statistic / scale / scale if power == 2 else statistic / scale
         return torch.where(self.moments.squares > self._far, math.inf, clamp_finite(statistic))
 
 

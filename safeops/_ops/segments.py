@@ -94,6 +94,9 @@ class Segmented(RowOperator):
     def rows(self, x: Tensor, mask: Any) -> Segments:
         return Segments(self, mask, self.num_segments)
 
+    def has_quick_masses(self, x: Tensor) -> bool:
+        return has_headroom(x) and self.num_segments > 0
+
 
 class SegmentMean(Segmented):
     fill: float
@@ -131,18 +134,18 @@ class SegmentLogsumexp(Segmented, MaskedLogsumexp):
 
     num_segments: int
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        if not has_headroom(x):
-            return super().quick_value(x, mask)
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        if not self.has_quick_masses(x):
+            return None
         rows = self.rows(x, mask)
         result, count = rows.quick_masses(x)[1].log_(), rows.count(x)
         # A result near 0 has lost its tail.
         distrust_below(result, where_positive(count, result.abs(), 1.0), 1e-8)
         return where_positive(count, result, self.fill)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
-        if not has_headroom(x):
-            return super().quick_gradient(wrt, grad, x, mask)
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
+        if not self.has_quick_masses(x):
+            return None
         rows = self.rows(x, mask)
         masses, total = rows.quick_masses(x)
         return masses.mul_(rows.spread(grad / total))
@@ -153,17 +156,17 @@ class SegmentSoftmax(Segmented, MaskedSoftmax):
 
     num_segments: int
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        if not has_headroom(x):
-            return super().quick_value(x, mask)
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        if not self.has_quick_masses(x):
+            return None
         rows = self.rows(x, mask)
         masses, total = rows.quick_masses(x)
         return masses.mul_(rows.spread(total.reciprocal_()))
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
-        if not has_headroom(x):
-            return super().quick_gradient(wrt, grad, x, mask)
-        rows, p = self.rows(x, mask), self.quick_value(x, mask)
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
+        if (p := self.quick_value(x, mask)) is None:
+            return None
+        rows = self.rows(x, mask)
         return rows.balanced(rows.balanced(where_positive(p, widen(grad)).mul_(p), p), p)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class LogSpaceOperator(RowOperator):
 
 
 class MaskedSoftmax(LogSpaceOperator):
-    counterpart = "softmax.int"
+    counterpart: ClassVar[str | None] = "softmax.int"
     reduces = False
 
     def value(self, *operands: Any) -> Tensor:
@@ -50,10 +50,10 @@ class MaskedSoftmax(LogSpaceOperator):
         softmax = self.distribution(*operands)
         return softmax.pull_probabilities(softmax.without_impossible(grad))
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         return QuickDistribution(self.rows(x, mask), x).probabilities()
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         softmax = QuickDistribution(self.rows(x, mask), x)
         rows, p = softmax.rows, softmax.probabilities()
         return rows.balanced(rows.balanced(softmax.without_impossible(grad).mul_(p), p), p)
@@ -79,19 +79,19 @@ class MaskedLogSoftmax(LogSpaceOperator):
     def pole(self, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor | None:
         return self.rows(x, mask).dropped()
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
         result = softmax.gap().sub_(softmax.log_total())
         return result if mask is None else where_positive(softmax.kept, result, self.fill)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         softmax = QuickDistribution(self.rows(x, mask), x)
         rows, p = softmax.rows, softmax.probabilities()
         return rows.balanced(rows.balanced(softmax.without_impossible(grad), p), p)
 
 
 class MaskedLogsumexp(LogSpaceOperator):
-    counterpart = "logsumexp"
+    counterpart: ClassVar[str | None] = "logsumexp"
 
     fill: float
 
@@ -114,7 +114,7 @@ class MaskedLogsumexp(LogSpaceOperator):
 
     outside = pole
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
         result = softmax.log_total().add_(softmax.peak)
         if softmax.summary.top.min().item() > 0:
@@ -122,7 +122,7 @@ class MaskedLogsumexp(LogSpaceOperator):
         result = where_positive(softmax.summary.top, result, -math.inf)
         return torch.where(softmax.rows.quick_count(x) > 0, result, self.fill)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         rows = self.rows(x, mask)
         return QuickDistribution(rows, x).probabilities().mul_(rows.spread(grad))
 

@@ -66,8 +66,9 @@ class MaskedVar(SpreadOperator):
         return deviations.is_undefined()
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        quick = self.quick_deviations(x, mask)
-        return quick and quick.where_defined(quick.variance, self.fill)
+        if (quick := self.quick_deviations(x, mask)) is None:
+            return None
+        return quick.where_defined(quick.variance, self.fill)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         if (quick := self.quick_deviations(x, mask)) is None:
@@ -96,8 +97,9 @@ class MaskedStd(SpreadOperator):
         return self.deviations(*operands).is_undefined()
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        quick = self.quick_deviations(x, mask)
-        return quick and quick.where_defined(quick.variance.sqrt_(), self.fill)
+        if (quick := self.quick_deviations(x, mask)) is None:
+            return None
+        return quick.where_defined(quick.variance.sqrt_(), self.fill)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         if (quick := self.quick_deviations(x, mask)) is None:
@@ -130,12 +132,12 @@ class MaskedStandardize(SpreadOperator):
         return result if unit is None else result * unit
 
     def outside(self, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
-        return deviations.is_degenerate()
+        return self.deviations(*operands).is_degenerate()
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        quick = self.quick_deviations(x, mask)
-        return quick and quick.values.mul_(quick.where_defined(quick.variance.rsqrt_()))
+        if (quick := self.quick_deviations(x, mask)) is None:
+            return None
+        return quick.values.mul_(quick.where_defined(quick.variance.rsqrt_()))
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
         if (quick := self.quick_deviations(x, mask)) is None:
