@@ -11,7 +11,7 @@ from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_finite, magnitude
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
 from .._engine.primitives import log1p_of_fraction, tanh
-from .._engine.quick import distrust_below
+from .._engine.quick import distrust_below, where_positive
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
 
 if TYPE_CHECKING:
@@ -207,31 +207,38 @@ class SigmoidFocalLoss(PointwiseLoss):
     def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
         return (y < 0) | (y > 1)
 
-    def quick_parts(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        """Both probabilities, both targets, the entropy, the error, and the two factors."""
+    def quick_term_shared(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
+        """Both probabilities, both targets, the entropy, the error, its power, and the balance."""
         if self.gamma > _MILD_GAMMA:
             x, y = widen(x), widen(y)
         positive = y.clamp(0, 1)
         negative, yes, no = 1 - positive, x.sigmoid(), x.neg().sigmoid_()
         error = (yes * negative).addcmul_(no, positive)
-        focus = error.pow(self.gamma)
+        entropy, balance = _quick_entropy(x, positive, negative), None
         if self.alpha is not None:
-            focus.mul_((positive * self.alpha).add_(negative, alpha=1 - self.alpha))
-        return yes, no, positive, negative, _quick_entropy(x, positive, negative), error, focus
+            balance = (positive * self.alpha).add_(negative, alpha=1 - self.alpha)
+        return yes, no, positive, negative, entropy, error, error.pow(self.gamma), balance
 
     def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        *_, entropy, _, focus = self.quick_parts(x, y)
-        return cast(entropy.mul_(focus), x.dtype)
+        *_, entropy, _, focus, balance = self.quick_term_shared(x, y)
+        return cast(entropy.mul_(focus if balance is None else focus.mul_(balance)), x.dtype)
 
-    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
-        if wrt == 1:
-            return None
-        yes, no, positive, negative, entropy, error, focus = self.quick_parts(x, y)
-        slope = (yes * negative).addcmul_(no, positive, value=-1)
-        spread = yes.mul_(no)
-        slope.addcmul_(entropy.div_(error).mul_(spread), negative.sub_(positive), value=self.gamma)
-        distrust_below(slope, torch.minimum(spread, error.pow_(self.gamma), out=spread))
-        return cast(slope.mul_(focus.mul_(grad)), x.dtype)
+    def quick_term_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        x, y, yes, no, positive, negative, entropy, error, focus, balance = operands
+        spread, ratio = yes * no, entropy / error
+        if wrt == 0:
+            slope = (yes * negative).addcmul_(no, positive, value=-1)
+            slope.addcmul_(ratio.mul_(spread), negative - positive, value=self.gamma)
+        else:
+            slope = ratio.mul_((x * 0.5).tanh_()).mul_(-self.gamma).sub_(x)
+        if self.alpha is not None:
+            slope.mul_(balance)
+            if wrt == 1:
+                slope.add_(entropy, alpha=2 * self.alpha - 1)
+        if wrt == 1 and not torch.equal(positive, y):
+            slope = where_positive(1 - (positive - y).abs_().sign_(), slope)
+        distrust_below(slope, torch.minimum(spread, focus, out=spread))
+        return cast(slope.mul_(focus * grad), x.dtype)
 
 
 def _factor(name: str, argument: str, value: Any, input: Tensor) -> Tensor | None:

@@ -80,6 +80,8 @@ def _rows_per_block(batch: Sequence[int], y: Tensor) -> int:
 def _by_rows(formula: Callable[..., Tensor], y: Tensor, *by_row: Tensor) -> Tensor:
     """Joins `formula(y, *rows)` over blocks of rows. Its operands have an axis each for n and m."""
     step = _rows_per_block(_batch_shape(y.unsqueeze(-3), *by_row, axes=3), y)
+    if step >= by_row[0].shape[-3]:
+        return formula(y.unsqueeze(-3), *by_row)
     blocks = zip(*(x.split(step, -3) for x in by_row), strict=True)
     return torch.cat([formula(y.unsqueeze(-3), *rows) for rows in blocks], -3)
 
