@@ -1,7 +1,9 @@
 """What the site adds to the Markdown: the reference, links into it, and each recipe's file."""
 
+import functools
 import inspect
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from docutils import nodes
@@ -10,6 +12,7 @@ from sphinx.transforms import SphinxTransform
 from sphinx.util.docutils import SphinxDirective
 
 import safeops
+from benchmarks import harness
 
 PUBLIC = {
     **{f"safeops.{name}": getattr(safeops, name) for name in safeops.__all__ if name != "nn"},
@@ -47,6 +50,24 @@ class Reference(SphinxDirective):
         return self.parse_text_to_nodes("\n".join(reference_lines()), allow_section_headings=True)
 
 
+@functools.cache
+def measured_errors():
+    """The worst float32 error of each operator's value and gradient, over paths and variants."""
+    worst = defaultdict(dict)
+    for row in harness.read_rows("accuracy") + harness.read_rows("accuracy_reductions"):
+        if row["dtype"] == "float32" and row["implementation"] in ("plain", "fused", "torch.func"):
+            errors = worst["safeops." + row["operator"].partition("-")[0]]
+            result = row["result"].split()[0]
+            errors[result] = max(errors.get(result, 0), float(row["ulp"]))
+    return worst
+
+
+def append_accuracy(app, what, name, member, options, lines):
+    if errors := measured_errors().get(name):
+        figures = ", ".join(f"{result} {ulp:.1f} ULP" for result, ulp in errors.items())
+        lines.append(f":Accuracy: :doc:`Measured <accuracy>` in float32: {figures}.")
+
+
 class LinkNames(SphinxTransform):
     """Makes inline code that starts with a public name a link to its entry in the reference."""
 
@@ -80,6 +101,7 @@ def trim_examples(app, docname, source):
 def setup(app):
     app.add_directive("safeops-reference", Reference)
     app.add_transform(LinkNames)
+    app.connect("autodoc-process-docstring", append_accuracy)
     app.connect("source-read", append_recipe)
     app.connect("source-read", trim_examples)
     return {"parallel_read_safe": True}
