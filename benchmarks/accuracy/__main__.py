@@ -29,7 +29,7 @@ def measure(spec, dtype, full):
         return reductions.measure(spec, dtype)
     runs = elementwise.implementations(spec, dtype)
     if full:
-        del runs["torch.func"]
+        runs = {name: runs[name] for name in ("plain", "fused")}
     batches = points.sweep() if full else points.batches(spec, dtype)
     tallies = elementwise.measure(spec, dtype, runs, batches)
     if dtype == torch.float32 and spec.reference:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from scipy import special
 
@@ -99,7 +100,7 @@ def measure(spec, dtype, runs, batches, oracle=None):
     for batch in batches:
         finite = _all_finite(batch)
         inside = spec.is_inside(batch) if finite is None else spec.is_inside(batch) & finite
-        count = int(inside.count_nonzero())
+        count = np.count_nonzero(inside.numpy())
         chosen = slice(None) if count == len(inside) else inside.nonzero().flatten()
         inputs = [x[chosen] for x in batch]
         truths = oracle(inputs) if count else None
@@ -147,7 +148,9 @@ def _all_finite(batch):
 
 
 def _count_not_finite(x):
-    # x - x is 0 or NaN, and arithmetic is many times faster than `isfinite`.
+    # Arithmetic is many times faster than `isfinite`, and x - x is 0 or NaN.
+    if math.isfinite(x.sum()):
+        return 0
     zeros = x - x
     return int(zeros.nan_to_num_(1).sum(dtype=torch.float64)) if zeros.sum().isnan() else 0
 

@@ -40,9 +40,10 @@ def every_half(dtype):
 
 def sweep(stride=1):
     """Every `stride`-th bit pattern of float32."""
+    offsets = torch.arange(CHUNK) * stride
     for start in range(-(2**31), 2**31, CHUNK * stride):
-        stop = min(start + CHUNK * stride, 2**31)
-        yield (_patterns(torch.arange(start, stop, stride), torch.float32),)
+        count = len(range(start, min(start + CHUNK * stride, 2**31), stride))
+        yield (_patterns(offsets[:count] + start, torch.float32),)
 
 
 def specials(dtype):

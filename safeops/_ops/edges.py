@@ -42,6 +42,14 @@ class Bounded(Elementwise):
         return gated(self.margin(x), self.gradient(wrt, grad, x))
 
 
+class WithinOne(Bounded):
+    """The domain runs from -1 to 1."""
+
+    def margin(self, x: Tensor) -> Tensor:
+        # 1 - x**2 cancels near ±1.
+        return (1 - x) * (1 + x)
+
+
 class LogarithmicPole(Bounded):
     """On and past the edge the value is `fill`, or else that of the nearest input inside."""
 

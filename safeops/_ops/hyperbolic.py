@@ -12,8 +12,7 @@ from .._engine.call import run
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import log1p, log1p_of_fraction, series, split_exp, tanh
 from .._engine.quick import distrust_below, where_positive
-from .edges import Bounded, gap_below_one, gated
-from .trigonometric import WithinOne
+from .edges import Bounded, WithinOne, gap_below_one, gated
 
 # Up to here cosh(x) - 1 stays below 1. Past it, |x| - log(2) cancels less than a bit.
 _COSH_SERIES_BELOW = 1.3

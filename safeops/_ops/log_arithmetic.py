@@ -68,6 +68,8 @@ class Log1mexp(LogarithmicPole):
         return _times_log_complement_slope(grad, x)
 
     def quick_inside(self, x: Tensor) -> Tensor:
+        # Past the edge, `exp` and `log` would take their slow routes for nothing.
+        x = x.clamp_max(0)
         rest = x.expm1().neg_()
         lost = where_positive(rest - 0.5, (1 - rest).sub_(x.exp()).div_(rest))
         return rest.log_().add_(lost)

@@ -141,6 +141,7 @@ class SafeAngle(Elementwise):
         return torch.where(x < 0, torch.pi, torch.where(is_nan(x), x, 0))
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        # Only a NaN gets past `flat`.
         return grad * x
 
     def flat(self, wrt: int, x: Tensor) -> Tensor:

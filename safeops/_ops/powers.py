@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -77,13 +77,11 @@ class Power(Elementwise):
         base = self.quick_base(x, p)
         # Adding 0 times the operands keeps a NaN that `pow` would drop.
         result = self.quick_power(base, p).add_(x, alpha=0).add_(p, alpha=0)
-        return (
-            result
-            if p.min().item() >= 0
-            else gated(base.abs() + p.sign().add_(1), result, self.fill)
-        )
+        if p.min().item() >= 0:
+            return result
+        return gated(base.abs() + p.sign().add_(1), result, self.fill)
 
-    def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Any, ...]:
         """The base's size unless all are positive, the base with 1 for 0, and its power."""
         base = self.quick_base(x, p)
         size = None if base.min().item() > 0 else base.abs()
@@ -93,48 +91,53 @@ class Power(Elementwise):
         limit = SMALLEST_NORMAL[x.dtype] / torch.finfo(x.dtype).eps * 2
         return size, base, distrust_below(whole, whole if size is None else whole.abs(), limit)
 
-    def quick_gradient(
-        self,
-        wrt: int,
-        grad: Tensor,
-        x: Tensor,
-        p: Tensor,
-        size: Tensor | None,
-        base: Tensor,
-        whole: Tensor,
-    ) -> Tensor:
-        if size is None:
-            return (
-                base.log() * whole if wrt else distrust_underflow((whole / base).mul_(p), p)
-            ).mul_(grad)
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor, *shared: Any) -> Tensor:
+        size, base, whole = shared
         if wrt == 1:
-            return gated(size if self.signed else x, (base.abs().log_() * whole).mul_(grad))
+            result = ((base if size is None else base.abs()).log() * whole).mul_(grad)
+            return result if size is None else gated(size if self.signed else x, result)
         slope = distrust_underflow((whole / base).mul_(p), p)
+        if size is None:
+            return slope.mul_(grad)
         # At a base of 0 only the first power has a slope, which is that at 1.
         is_first = (p - 1).abs_().sign_().neg_().add_(1)
         return gated(size + is_first, slope).add_(p, alpha=0).mul_(grad)
 
 
 class SafePow(Power):
+    #: The exponent, if it is the Python number 2 or 3. Those are common, and plain products.
+    degree: int | None = None
+
     def base(self, x: Tensor, p: Tensor) -> Tensor:
-        return torch.where((x < 0) & _is_fractional(p), 0, x)
+        return x if self.degree else torch.where((x < 0) & _is_fractional(p), 0, x)
+
+    def times_lower_power(self, factor: Tensor, x: Tensor) -> Tensor:
+        return factor * x if self.degree == 2 else factor * x * x
 
     def value(self, x: Tensor, p: Tensor) -> Tensor:
+        if self.degree:
+            return self.times_lower_power(x, x)
         x = self.base(x, p)
         return _with_sign(power(x.abs(), p), x, p)
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
         if wrt == 1:
             return self.slope(wrt, grad, x, p)
+        # A slope of 0 at 0 stops any gradient, but unlike `flat` keeps the second derivative.
+        harmless = torch.where((x != 0) | is_finite(grad), grad, 0)
+        if self.degree:
+            return self.times_lower_power(harmless, x) * self.degree
         slope = self.slope(wrt, _with_sign(grad, x, p), x, p)
         # Of the whole powers, only x and x**2 have a first or second derivative at 0.
-        square = torch.where(is_finite(grad), grad, 0) * (2 * x)
-        return torch.where((x == 0) & (p == p), torch.where(p == 1, grad, square), slope)
+        at_zero = torch.where(p == 1, grad, harmless * torch.where(x == 0, 2 * x, 0))
+        return torch.where((x == 0) & (p == p), at_zero, slope)
 
     def pole(self, x: Tensor, p: Tensor) -> Tensor:
         return (self.base(x, p) == 0) & (p < 0)
 
-    def flat(self, wrt: int, x: Tensor, p: Tensor) -> Tensor:
+    def flat(self, wrt: int, x: Tensor, p: Tensor) -> Tensor | None:
+        if self.degree:
+            return None
         if wrt == 1:
             return (x <= 0) | (is_infinite(x) & (p < 0))
         at_zero = (self.base(x, p) == 0) & (p != 1) & (p != 2) & (p == p)
@@ -144,7 +147,21 @@ class SafePow(Power):
         return ((x < 0) & _is_fractional(p)) | self.pole(x, p)
 
     def quick_base(self, x: Tensor, p: Tensor) -> Tensor:
-        return x if x.min().item() >= 0 else x - where_positive(p.frac().abs_(), x.clamp_max(0))
+        if x.min().item() >= 0:
+            return x
+        # An infinite exponent counts as whole.
+        return x - where_positive(p.frac().abs_().nan_to_num_(0), x.clamp_max(0))
+
+    def quick_value(self, x: Tensor, p: Tensor) -> Tensor:
+        return self.value(x, p) if self.degree else super().quick_value(x, p)
+
+    def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Any, ...]:
+        return () if self.degree else super().quick_shared(x, p)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor, *shared: Any) -> Tensor:
+        if self.degree:
+            return self.times_lower_power(grad, x).mul_(self.degree)
+        return super().quick_gradient(wrt, grad, x, p, *shared)
 
 
 class SignedPow(Power):
@@ -191,7 +208,10 @@ def safe_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0
         ``0**0`` is 1. At a base of 0 the slope is 1 for exponent 1, and else 0. The exponent's
         gradient is 0 for a base at or below 0. ``NaN**0`` and ``1**NaN`` are NaN.
     """
-    return run(SafePow(check.number("safe_pow", "fill", fill)), input, exponent)
+    degree = None
+    if type(exponent) in (int, float) and exponent in (2, 3):
+        degree = 2 if exponent == 2 else 3
+    return run(SafePow(check.number("safe_pow", "fill", fill), degree), input, exponent)
 
 
 def signed_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0.0) -> Tensor:

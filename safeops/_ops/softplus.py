@@ -142,7 +142,7 @@ def stable_softplus(input: Tensor, beta: float = 1.0) -> Tensor:
     """``log(1 + exp(beta * input)) / beta``, with no threshold.
 
     Written out, it overflows above and is 0 below. ``F.softplus`` switches to ``input`` at a
-    threshold, which costs float64 half its digits and makes the second derivative 0.
+    threshold, which costs float64 six digits and makes the second derivative 0.
 
     >>> x = torch.tensor([-20.0, 100.0])
     >>> torch.log(1 + torch.exp(x))

@@ -12,20 +12,12 @@ from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import keep_subnormals, series
-from .edges import Bounded, gated
+from .edges import WithinOne, gated
 
 # The slope of sinc over x, as a function of x**2, for |x| <= 1/2.
 _sinc_slope = series(
     lambda k: (-(math.pi**2)) ** (k + 1) * (2 * k + 2) / math.factorial(2 * k + 3), 6, 11
 )
-
-
-class WithinOne(Bounded):
-    """The domain runs from -1 to 1."""
-
-    def margin(self, x: Tensor) -> Tensor:
-        # 1 - x**2 cancels near ±1.
-        return (1 - x) * (1 + x)
 
 
 class SafeAsin(WithinOne):

@@ -26,6 +26,7 @@ def _two_sided(x):
 
 
 def _log1mexp_reference(x):
+    x = x.clamp_min(-700)
     exp, rest = x.exp(), x.expm1().neg_()
     return torch.where(exp < 1e-5, -exp * (1 + exp / 2), rest.log()), exp.div_(rest).neg_()
 
