@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,7 +113,8 @@ def dims(function: str, dim: Any, rank: int) -> tuple[int, ...]:
     limit = max(rank, 1)
     axes: list[int] = []
     for item in given:
-        axis = integer(function, "dim", item)
+        # Under `torch.compile(dynamic=True)` an axis can arrive as a symbol.
+        axis = operator.index(integer(function, "dim", item))
         if not -limit <= axis < limit:
             raise IndexError(
                 f"{function}: dim must be from {-limit} to {limit - 1} for an input with "
