@@ -85,11 +85,20 @@ def implementations(spec, dtype):
     found = {"plain": by_autograd(spec.call), "fused": by_autograd(spec.call, "on")}
     found["torch.func"] = by_transform
     for name, call in (("torch", spec.naive), ("epsilon", spec.epsilon)):
-        if call:
+        if call and _supports(replace(spec, call=call), dtype):
             found[name] = by_autograd(call)
     if not is_half(dtype) and any(spec.scipy is function for function in vars(special).values()):
         found["scipy"] = by_scipy
     return found
+
+
+def _supports(peer, dtype):
+    """torch lacks some functions, or their gradients, in the half types."""
+    try:
+        peer.evaluate(peer.ordinary(dtype)[0])
+    except NotImplementedError:
+        return False
+    return True
 
 
 def measure(spec, dtype, runs, batches, oracle=None):
