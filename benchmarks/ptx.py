@@ -114,7 +114,10 @@ def load(source, folder):
 
 def compile_to_ptx(function, settings, architecture):
     blocks = [name for name in function.arg_names if name.endswith("BLOCK")]
-    constants = {**settings["constants"], **dict.fromkeys(blocks, 128 if len(blocks) == 1 else 16)}
+    # A persistent reduction has a whole row in each block, so it gets few rows.
+    flat = len(blocks) == 1 and "R0_BLOCK" not in function.src
+    sizes = {name: 128 if flat else 2 if name == "XBLOCK" else 64 for name in blocks}
+    constants = {**settings["constants"], **sizes}
     options = {
         "enable_fp_fusion": settings["enable_fp_fusion"],
         "enable_reflect_ftz": not settings["disable_ftz"],

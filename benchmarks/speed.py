@@ -7,24 +7,14 @@ python -m benchmarks.speed --save NAME ... # replaces those operators' rows
 
 import argparse
 import math
-from typing import NamedTuple
 
 import torch
 
 import safeops as so
 from tests.specs import BY_ID, SPECS
 
-from . import harness
-
-SMALL, MEDIUM, LARGE = 100, 2**16, 2**20
-
-
-class Setting(NamedTuple):
-    elements: int
-    dtype: str = "float32"
-    threads: str = "one"
-    data: str = "ordinary"
-
+from . import harness, speed_report
+from .speed_report import LARGE, MEDIUM, SMALL, Setting
 
 # The largest comes first, so that torch.compile tunes the idiom for it.
 SETTINGS = {
@@ -127,23 +117,27 @@ def main():
     parser.add_argument("operators", nargs="*", metavar="NAME")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--save", action="store_true", help="measure in full and keep the rows")
+    parser.add_argument("--threads", nargs="+", choices=["one", "all"], default=["one", "all"])
     arguments = parser.parse_args()
     if unknown := set(arguments.operators) - set(BY_ID):
         parser.error(f"no such operator: {', '.join(sorted(unknown))}")
     harness.restart_without_page_faults()
 
     specs = [BY_ID[name] for name in arguments.operators] or [s for s in SPECS if not s.variant]
-    save = arguments.save or not arguments.operators
-    rows = run(specs, SETTINGS if save else QUICK, arguments.device)
-    if save:
-        from . import speed_report
-
-        name = f"speed-{torch.device(arguments.device).type}"
-        others = [
-            row for row in harness.read_rows(name) if row["operator"] not in arguments.operators
+    if arguments.operators and not arguments.save:
+        run(specs, QUICK, arguments.device)
+        return
+    name = f"speed-{torch.device(arguments.device).type}"
+    settings = {s: codes for s, codes in SETTINGS.items() if s.threads in arguments.threads}
+    for spec in specs:
+        kept = [
+            row
+            for row in harness.read_rows(name)
+            if row["operator"] != spec.id or row["threads"] not in arguments.threads
         ]
-        harness.write_rows(name, (others if arguments.operators else []) + rows)
-        speed_report.draw(name)
+        rows = kept + run([spec], settings, arguments.device)
+        harness.write_rows(name, sorted(rows, key=lambda row: row["operator"]))
+    speed_report.draw(name)
 
 
 if __name__ == "__main__":

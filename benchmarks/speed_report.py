@@ -2,15 +2,23 @@
 
 import statistics
 import sys
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from . import harness
-from .speed import LARGE, MEDIUM, SMALL, Setting
 
+SMALL, MEDIUM, LARGE = 100, 2**16, 2**20
 CORE = ("safe_sqrt", "safe_div", "safe_pow", "stable_sigmoid", "masked_mean", "sqrt_diff_loss")
 SIZES = {SMALL: "100", MEDIUM: "2^16", LARGE: "2^20"}
 CODES = ("idiom", "compiled idiom", "plain", "fused")
+
+
+class Setting(NamedTuple):
+    elements: int
+    dtype: str = "float32"
+    threads: str = "one"
+    data: str = "ordinary"
 
 
 class Timings:
