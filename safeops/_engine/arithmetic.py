@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .compat import detach
+from .compat import detach, is_differentiated
 from .dtypes import LARGEST, has_headroom, widen
 
 # No sum of fewer than 2**64 finite terms overflows once they are scaled by this.
@@ -77,7 +77,7 @@ def branch(
 
 def magnitude(x: Tensor) -> Tensor:
     """`abs` with slope 1 at 0, so that a smooth even function of it keeps its derivatives."""
-    return torch.where(x < 0, -x, x) if torch.is_grad_enabled() else x.abs()
+    return torch.where(x < 0, -x, x) if is_differentiated() else x.abs()
 
 
 def product(*factors: Tensor, over: Sequence[Tensor] = ()) -> Tensor:

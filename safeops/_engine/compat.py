@@ -35,8 +35,9 @@ _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _key_set_is_ordinary: dict[int, bool] = {}
 
 
-def forward_mode_is_active() -> bool:
-    return forward_ad._current_level >= 0
+def is_differentiated() -> bool:
+    """Whether the ops now running may be differentiated, in reverse or in forward mode."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
 
 
 def are_ordinary(tensors: Sequence[Tensor | None]) -> bool:

@@ -16,7 +16,8 @@ from .operator import Operands, Operator
 
 def apply(op: Operator, operands: Operands) -> Tensor:
     """Runs an operator on checked, promoted operands."""
-    eager, transformable = _functions(type(op))
+    definition: type = type(op)
+    eager, transformable = _functions(definition)
     if not compat.are_ordinary(operands):
         return transformable(op, *operands)
     if torch.is_grad_enabled():
@@ -44,7 +45,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
     wanted = _wanted(needed, len(op.arguments))
     if torch.is_grad_enabled() or not compat.are_ordinary((grad, *operands)):
-        smooth = torch.is_grad_enabled() or compat.forward_mode_is_active()
+        smooth = compat.is_differentiated()
         found = careful.gradients(op, wanted, _restore_axes(op, grad), operands, smooth=smooth)
     elif fused and (launch := fused[0].backward(wanted, grad, operands)):
         found = launch([*operands, *fused[1], grad])

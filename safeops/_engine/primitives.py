@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .arithmetic import branch, is_finite
-from .compat import detach, forward_mode_is_active, is_recording_graph
+from .compat import detach, is_differentiated, is_recording_graph
 from .dtypes import LARGEST
 
 # Below this, a function with f(0) = 0 and slope 1 there equals its argument in any float type.
@@ -25,7 +25,7 @@ LOG_2_HEAD, LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """`c[0] + c[1] * x + ...` by Horner's rule, for two coefficients or more."""
     result = x * coefficients[-1] + coefficients[-2]
-    in_place = not (is_recording_graph() or _is_differentiated())
+    in_place = not (is_recording_graph() or is_differentiated())
     for coefficient in reversed(coefficients[:-2]):
         result = result.mul_(x).add_(coefficient) if in_place else result * x + coefficient
     return result
@@ -53,10 +53,6 @@ atanh_remainder = series(lambda k: 1 / (2 * k + 3), 7, 16)
 _tanh_remainder = series(_tanh_coefficients(19)[1:].__getitem__, 8, 18)
 
 
-def _is_differentiated() -> bool:
-    return torch.is_grad_enabled() or forward_mode_is_active()
-
-
 def _may_flush_subnormals(x: Tensor) -> bool:
     return not x.is_cpu and is_recording_graph()
 
@@ -82,7 +78,7 @@ def log1p_of_fraction(x: Tensor) -> Tensor:
 
 def expm1(x: Tensor) -> Tensor:
     """Inductor's own is `exp(x) - 1` on the CPU, and torch's has no slope in the lower tail."""
-    if not (is_recording_graph() or _is_differentiated()):
+    if not (is_recording_graph() or is_differentiated()):
         return x.expm1()
 
     def near_zero(x: Tensor) -> Tensor:
@@ -94,7 +90,7 @@ def expm1(x: Tensor) -> Tensor:
 
 def tanh(x: Tensor) -> Tensor:
     """Inductor's own is slow or flushes subnormals, and torch's has no slope in the tails."""
-    if not (is_recording_graph() or _is_differentiated()):
+    if not (is_recording_graph() or is_differentiated()):
         return x.tanh()
 
     def near_zero(x: Tensor) -> Tensor:
@@ -142,7 +138,7 @@ def split_exp(x: Tensor, error: Tensor | None = None) -> SplitExp:
     far = x.abs() > math.log(LARGEST[x.dtype]) - 2
     first = detach(torch.where(far, x * 0.25, x)).exp()
     rest = torch.where(far, first, 1)
-    if _is_differentiated():
+    if is_differentiated():
         # One factor carries the whole derivative, since the sum of four could overflow.
         first = first * torch.where(is_finite(x), x - detach(x), 0).exp()
     return SplitExp(first if error is None else first + first * error, rest)

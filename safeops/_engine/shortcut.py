@@ -78,7 +78,7 @@ def _mend(op: Operator, result: Tensor, given: Operands, formula: Callable[..., 
         and result.numel() >= _WORTH_PICKING
         and torch.broadcast_tensors(*given)[0].shape == shape
     ):
-        wrong = (result - result).nonzero()
-        wrong = torch.cat([wrong, wrong[:1].expand(-len(wrong) % _VECTOR, -1)]).unbind(1)
+        places = (result - result).nonzero()
+        wrong = torch.cat([places, places[:1].expand(-len(places) % _VECTOR, -1)]).unbind(1)
         return result.clone().index_put_(wrong, formula(*(x.expand(shape)[wrong] for x in given)))
     return torch.where(result.isfinite(), result, formula(*given))

@@ -115,7 +115,7 @@ def _pull_back(grad: Tensor, x: Tensor, y: Tensor, p: float, kind: str, squared:
     """The gradient of x, for every batch."""
     op = _paired(x, p, kind, squared)
     looks = all(map(check.can_look_at, (grad, x, y)))
-    smooth = torch.is_grad_enabled() or compat.forward_mode_is_active()
+    smooth = compat.is_differentiated()
     formula = (
         shortcut.gradients if looks and not smooth else partial(careful.gradients, smooth=smooth)
     )
