@@ -27,8 +27,9 @@ def value(op: Operator, operands: Operands) -> tuple[Tensor, tuple[Tensor, ...]]
     """The result, with reduced axes kept, and the statistics."""
     operands = promote(op, operands)
     statistics = op.statistics(*operands)
-    raw = op.value(*operands, *statistics)
-    result = saturate(raw, unless=op.infinite(raw, operands), dtype=op.dtype)
+    result = op.value(*operands, *statistics)
+    if op.can_overflow:
+        result = saturate(result, unless=op.infinite(result, operands), dtype=op.dtype)
     return cast(fill_poles(op, result, (*operands, *statistics)), op.dtype), statistics
 
 
@@ -62,6 +63,8 @@ def gradients(
 
 def _fit(op: Operator, gradient: Tensor, reach: Tensor, x: Tensor) -> Tensor:
     """Saturates a gradient and gives it the shape and dtype of its input, x."""
+    if not op.can_overflow and gradient.shape == x.shape and op.dtype is x.dtype:
+        return cast(gradient, x.dtype)
     # GradScaler must see a float16 gradient overflow.
     limit = math.inf if x.dtype is not torch.float16 else -1.0 if op.under_autocast else 1.0
     may_overflow = ~is_finite(reach) if limit == math.inf else ~(reach <= limit)

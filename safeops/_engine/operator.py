@@ -46,6 +46,8 @@ class Operator:
     #: Whether the operands broadcast with each other. If not, the operator is never fused.
     aligned: ClassVar[bool] = True
     fusable: ClassVar[bool] = True
+    #: False spares a kernel the saturation, where no value and no slope is above 1 in size.
+    can_overflow: ClassVar[bool] = True
 
     # The engine sets these for each call.
     dims: tuple[int, ...]

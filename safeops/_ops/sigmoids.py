@@ -40,6 +40,8 @@ def softplus(x: Tensor) -> Tensor:
 
 
 class StableSigmoid(Elementwise):
+    can_overflow = False
+
     def value(self, x: Tensor) -> Tensor:
         tail = (-x.abs()).exp()
         return torch.where(x < 0, tail, 1) / (1 + tail)
