@@ -19,11 +19,11 @@ from .quotients import distrust_underflow
 
 
 def power(x: Tensor, p: Tensor) -> Tensor:
-    """x**p for x >= 0, maybe in a wider dtype. NaN in either gives NaN."""
+    """x**p for x >= 0. NaN in either gives NaN."""
     if has_headroom(x):
         # As fast as `pow`, correctly rounded, and it keeps subnormals on CUDA.
         # The clamps turn the 0 * inf of 0**0, inf**0 and 1**inf into 0.
-        result = (clamp_finite(widen(p)) * clamp_finite(widen(x).log())).exp()
+        result = (widen(clamp_finite(p)) * clamp_finite(widen(x).log())).exp().to(x.dtype)
     else:
         result = x.pow(p)
     return torch.where(is_nan(x) | is_nan(p), math.nan, result)
@@ -62,10 +62,11 @@ class Power(Elementwise):
         """`grad` times a slope of `abs(x)**p`, for x other than 0."""
         base, exponent = clamp_finite(torch.where(x == 0, 1, x)), clamp_finite(p)
         factors = power_factors(base.abs(), exponent)
+        # Narrowed at once, since selecting among float64s is slow in a kernel.
         if wrt == 1:
-            return product(grad, widen(base.abs()).log(), *factors)
+            return product(grad, widen(base.abs()).log(), *factors).to(x.dtype)
         # p * x**p / x, since rounding p - 1 would cost up to log(x) ULP.
-        return product(grad, exponent, *factors, over=(base,))
+        return product(grad, exponent, *factors, over=(base,)).to(x.dtype)
 
     def quick_base(self, x: Tensor, p: Tensor) -> Tensor:
         return x
