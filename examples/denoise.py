@@ -97,8 +97,8 @@ def train(name, loss_function, images, steps):
 
 
 def choose_fusion(device):
-    so.set_fusion("on")
     try:
+        so.set_fusion("on")
         safe_loss(torch.ones(2, device=device), torch.ones(2, device=device))
     except RuntimeError as error:
         print(f"{error}\nRunning on the plain path instead.")
@@ -121,7 +121,7 @@ def save_picture(file, runs, noisy_loss, images):
     curve.legend()
     for panel, (title, batch) in zip(panels, images.items(), strict=True):
         side_by_side = torch.cat(list(batch), -1).permute(1, 2, 0)
-        panel.imshow((side_by_side.clamp(0, 1) ** (1 / 2.2)).cpu())
+        panel.imshow((side_by_side.clamp(0, 1) ** (1 / 2.2)).cpu().numpy())
         panel.set_title(f"{title}, held out")
         panel.set_axis_off()
     figure.supxlabel(CREDIT, fontsize="small")

@@ -96,7 +96,7 @@ def _supports(peer, dtype):
     """torch lacks some functions, or their gradients, in the half types."""
     try:
         peer.evaluate(peer.ordinary(dtype)[0])
-    except NotImplementedError:
+    except RuntimeError:  # torch lacks the function in this dtype
         return False
     return True
 

@@ -134,7 +134,11 @@ def mask(function: str, value: Any, shape: Sequence[int], *, weights: bool) -> T
     if not isinstance(value, Tensor) or value.dtype is not torch.bool:
         tensor(function, "mask", value)
         value = _weights(function, value, weights) if value.is_floating_point() else value.bool()
-    if value.ndim == 0 or (value.ndim == len(shape) and _fits(value.shape, shape)):
+    if (
+        value.shape == shape
+        or value.ndim == 0
+        or (value.ndim == len(shape) and _fits(value.shape, shape))
+    ):
         return value
     raise ValueError(
         f"{function}: mask must be 0-d or have {len(shape)} dimensions, each of size 1 or as in "
@@ -165,7 +169,14 @@ def can_look_at(value: Tensor) -> bool:
 
 
 def _fits(small: Sequence[int], shape: Sequence[int]) -> bool:
-    return small == shape or all(m == n or m == 1 for m, n in zip(small, shape, strict=False))
+    for own, size in zip(small, shape, strict=False):  # noqa: SIM110 (Dynamo 2.7 can't trace `all`)
+        if own != size and own != 1:
+            return False
+    return True
+
+
+def broadcasts_to(small: Sequence[int], shape: Sequence[int]) -> bool:
+    return len(small) <= len(shape) and _fits(small, shape[len(shape) - len(small) :])
 
 
 def _mask_fix(got: Sequence[int], shape: Sequence[int]) -> str:
@@ -186,7 +197,7 @@ def target(function: str, input: Any, value: Any) -> None:
     tensor(function, "input", input)
     tensor(function, "target", value)
     got, shape = value.shape, input.shape
-    if got == shape or (len(got) <= len(shape) and _fits(got, shape[len(shape) - len(got) :])):
+    if got == shape or broadcasts_to(got, shape):
         return
     if tuple(shape) == (*got, 1):
         fix = "Pass input.squeeze(-1) or target.unsqueeze(-1)."

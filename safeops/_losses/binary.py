@@ -247,8 +247,7 @@ def _factor(name: str, argument: str, value: Any, input: Tensor) -> Tensor | Non
         return None
     check.tensor(name, "input", input)
     check.tensor(name, argument, value)
-    sizes = zip(reversed(value.shape), reversed(input.shape), strict=False)
-    if value.ndim > input.ndim or any(m != n and m != 1 for m, n in sizes):
+    if not check.broadcasts_to(value.shape, input.shape):
         raise ValueError(
             f"{name}: {argument} must broadcast to the input's shape {tuple(input.shape)}, got "
             f"{tuple(value.shape)}. Axes line up from the end: for the channels of an "

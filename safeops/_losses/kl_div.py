@@ -148,6 +148,6 @@ def kl_div(
     check_reduction(name, reduction, group, KL_MEANS)
     if reduction == "batchmean":
         reduction = "mean"
-        sample_size = torch.sym_float(torch.sym_max(1, math.prod(input.shape[1:])))
+        sample_size = 1.0 * max(1, math.prod(input.shape[1:]))
     options = check.flag(name, "log_target", log_target), sample_size
     return run_loss(KlDiv, options, input, target, reduction, mask, group)

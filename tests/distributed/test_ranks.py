@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 GROUPS = ["every_function_with_a_group_is_listed", "ddp", "fsdp2"]
 
@@ -20,6 +21,8 @@ GROUPS = ["every_function_with_a_group_is_listed", "ddp", "fsdp2"]
     ids=["two ranks", "three ranks", "sharded tensors"],
 )
 def test_ranks_agree_with_one_process(size, checks, tmp_path):
+    if checks == ["sharded_tensors"] and torch.__version__ < "2.13":
+        pytest.skip("DTensor inputs are supported from torch 2.13")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     ranks = []
     for rank in range(size):
