@@ -86,7 +86,8 @@ class Power(Elementwise):
         """The base's size unless all are positive, the base with 1 for 0, and its power."""
         base = self.quick_base(x, p)
         size = None if base.min().item() > 0 else base.abs()
-        base = base if size is None else gated(size, base, 1.0)
+        if size is not None:
+            base = torch.eq(base, 0, out=torch.empty_like(base)).add_(base)
         whole = self.quick_power(base, p).add_(p, alpha=0)
         # The margin keeps its product with the logarithm of a base next to 1 from underflowing.
         limit = SMALLEST_NORMAL[x.dtype] / torch.finfo(x.dtype).eps * 2
@@ -95,14 +96,14 @@ class Power(Elementwise):
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor, *shared: Any) -> Tensor:
         size, base, whole = shared
         if wrt == 1:
-            result = ((base if size is None else base.abs()).log() * whole).mul_(grad)
-            return result if size is None else gated(size if self.signed else x, result)
+            result = ((base.log() if size is None else base.abs().log_()) * whole).mul_(grad)
+            return result if size is None else where_positive(size if self.signed else x, result)
         slope = distrust_underflow((whole / base).mul_(p), p)
         if size is None:
             return slope.mul_(grad)
         # At a base of 0 only the first power has a slope, which is that at 1.
-        is_first = (p - 1).abs_().sign_().neg_().add_(1)
-        return gated(size + is_first, slope).add_(p, alpha=0).mul_(grad)
+        is_first = torch.eq(p.expand_as(slope), 1, out=torch.empty_like(slope))
+        return where_positive(is_first.add_(size), slope).add_(p, alpha=0).mul_(grad)
 
 
 class SafePow(Power):
