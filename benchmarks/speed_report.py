@@ -38,7 +38,8 @@ class Timings:
 
     def mean(self, *column):
         ratios = [r for operator in self.operators if (r := self.ratio(operator, *column))]
-        return statistics.geometric_mean(ratios) if ratios else None
+        # A mean of a few operators would pass for the catalogue's.
+        return statistics.geometric_mean(ratios) if len(ratios) > len(self.operators) / 2 else None
 
     def table(self, columns, operators, with_mean):
         rows = [
