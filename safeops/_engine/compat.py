@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
 import sys
@@ -84,6 +85,11 @@ def is_recording_graph() -> bool:
     )
 
 
+def wraps_tensors(x: Tensor | None) -> bool:
+    """Whether x is a subclass, such as DTensor, that a compiler takes apart."""
+    return hasattr(x, "__tensor_flatten__")
+
+
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -150,8 +156,16 @@ def inductor_cache_in(folder: str) -> Iterator[None]:
             os.environ[variable] = previous
 
 
+def store_op() -> Callable[[Tensor], Tensor]:
+    """The identity, at which Inductor writes a value to memory rather than inline its formula."""
+    importlib.import_module("torch._inductor.test_operators")
+    op: Callable[[Tensor], Tensor] = torch.ops._inductor_test.realize.default
+    return op
+
+
 def compile_with_inductor(
     function: Callable[..., list[Tensor]],
+    rewrite: Callable[[torch.fx.GraphModule], None],
     make_examples: Callable[[list[Any]], list[Tensor]],
     size_hints: Sequence[int],
     options: dict[str, Any],
@@ -192,6 +206,7 @@ def compile_with_inductor(
         # An operator's methods each start from the inputs, so they repeat each other's work.
         # The new module also leaves behind the shape environment, which the cache can't hash.
         graph = torch.fx.GraphModule(traced, fx_graph_cse(traced.graph))
+        rewrite(graph)
         output: Any = graph.graph.output_node()
         results = [node.meta["val"] for node in output.args[0]]
         # Without these two, Inductor may pad or reorder the results' strides.

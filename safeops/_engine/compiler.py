@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from . import careful, compat
+from .hoisting import hoist_row_values
 from .layout import Extent, Form
 from .operator import Operator
 
@@ -151,6 +152,8 @@ def _compile(op: Operator, request: Request) -> Kernel:
     }
     run, results = compat.compile_with_inductor(
         functools.partial(_formulas, op, request, numbers, forms),
+        # On a GPU each stored value would cost a launch.
+        hoist_row_values if request.device.type == "cpu" else lambda graph: None,
         examples,
         hints,
         options,
