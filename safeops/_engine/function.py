@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import careful, compat, fusion, kernels, observers, shortcut
+from . import careful, compat, fusion, kernels, observers, shortcut, staging
 from .operator import Operands, Operator
 
 
@@ -34,6 +34,8 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
         return result, (plan, statistics)
     if ordinary and _has_shortcut(op, operands):
         return _drop_axes(op, shortcut.value(op, operands)), None
+    if not ordinary and staging.applies(operands):
+        operands = staging.for_forward(operands)
     return _drop_axes(op, careful.value(op, operands)[0]), None
 
 
@@ -46,7 +48,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wanted = _wanted(needed, len(op.arguments))
     if torch.is_grad_enabled() or not compat.are_ordinary((grad, *operands)):
         smooth = compat.is_differentiated()
-        found = careful.gradients(op, wanted, _restore_axes(op, grad), operands, smooth=smooth)
+        statistics = None
+        if not smooth and staging.applies((grad, *operands)):
+            operands, statistics = staging.for_backward(op, grad, operands)
+        grad = _restore_axes(op, grad)
+        found = careful.gradients(op, wanted, grad, operands, statistics, smooth=smooth)
     elif fused and (launch := fused[0].backward(wanted, grad, operands)):
         found = launch([*operands, *fused[1], grad])
     elif _has_shortcut(op, operands):
