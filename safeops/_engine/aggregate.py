@@ -55,7 +55,7 @@ class Aggregate(Operator):
 
         return divided_sum(add_up, divisor, like=inputs[0])
 
-    def infinite(self, value: Tensor, operands: Operands) -> Tensor:
+    def infinite(self, value: Tensor, operands: Operands, statistics: Operands) -> Tensor:
         *inputs, mask = operands
         if has_headroom(inputs[0]):
             return is_infinite(value)

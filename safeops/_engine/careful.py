@@ -29,7 +29,7 @@ def value(op: Operator, operands: Operands) -> tuple[Tensor, tuple[Tensor, ...]]
     statistics = op.statistics(*operands)
     result = op.value(*operands, *statistics)
     if op.can_overflow:
-        result = saturate(result, unless=op.infinite(result, operands), dtype=op.dtype)
+        result = saturate(result, unless=op.infinite(result, operands, statistics), dtype=op.dtype)
     return cast(fill_poles(op, result, (*operands, *statistics)), op.dtype), statistics
 
 
@@ -102,9 +102,10 @@ def tangent(
 def count_events(op: Operator, operands: Operands) -> int:
     """How many elements lay outside the domain, or were filled or saturated."""
     operands = promote(op, operands)
-    everything = (*operands, *op.statistics(*operands))
+    statistics = op.statistics(*operands)
+    everything = (*operands, *statistics)
     raw = op.value(*everything)
-    saturated = (raw.abs() >= LARGEST[op.dtype]) & ~op.infinite(raw, operands)
+    saturated = (raw.abs() >= LARGEST[op.dtype]) & ~op.infinite(raw, operands, statistics)
     if (pole := op.pole(*everything)) is not None:
         saturated = saturated & ~pole
     return int(saturated.sum() + op.count_outside(everything, raw.shape))

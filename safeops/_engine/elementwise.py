@@ -17,7 +17,7 @@ class Elementwise(Operator):
 
     takes_numbers = True
 
-    def infinite(self, value: Tensor, operands: Operands) -> Tensor:
+    def infinite(self, value: Tensor, operands: Operands, statistics: Operands) -> Tensor:
         return any_of(map(is_infinite, operands))
 
     def push_forward(self, wrt: int, tangent: Tensor, like: Tensor, operands: Operands) -> Tensor:

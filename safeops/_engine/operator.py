@@ -46,7 +46,7 @@ class Operator:
     #: Whether the operands broadcast with each other. If not, the operator is never fused.
     aligned: ClassVar[bool] = True
     fusable: ClassVar[bool] = True
-    #: False spares a kernel the saturation, where no value and no slope is above 1 in size.
+    #: False spares a kernel the saturation, where every value fits and no slope is above 1.
     can_overflow: ClassVar[bool] = True
 
     # The engine sets these for each call.
@@ -116,7 +116,7 @@ class Operator:
             x = x.amax(dims, keepdim=True)
         return x if self.group is None else collective.max_across(x, self.group)
 
-    def infinite(self, value: Tensor, operands: Operands) -> Tensor:
+    def infinite(self, value: Tensor, operands: Operands, statistics: Operands) -> Tensor:
         """Where an infinite value is true. Everything else saturates."""
         return is_infinite(value)
 

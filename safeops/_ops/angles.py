@@ -25,7 +25,7 @@ class VectorPair(VectorOperator):
 
     arguments = ("x1", "x2")
 
-    def infinite(self, value: Tensor, operands: Sequence[Any]) -> Tensor:
+    def infinite(self, value: Tensor, operands: Sequence[Any], statistics: Sequence[Any]) -> Tensor:
         return value.new_ones((), dtype=torch.bool)
 
     def quick_shared(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._engine import compat
-from .._engine.arithmetic import clamp_finite, saturate
+from .._engine.arithmetic import SUM_SCALE, clamp_finite
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, cast, has_headroom, widen
 from .._engine.primitives import log1p
 from .._engine.quick import as_weights, where_positive
@@ -59,15 +59,15 @@ class Distribution:
         shift = _exact_shift(peak)
         rescale = torch.where(shift == peak, 0, shift - peak).exp()
         self.summary = Summary(peak, shift, rescale, peak, peak)
-        return Summary(peak, shift, rescale, *self._split_sum(self.mass()))
+        mass, at_peak = self.mass(), self.logits == self.rows.spread(peak)
+        top, rest = torch.where(at_peak, mass, 0), torch.where(at_peak, 0, mass)
+        return Summary(peak, shift, rescale, self.rows.sum(top), self.rows.sum(rest))
 
     def _split_sum(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The sums at the peak and below it."""
-        at_peak = self._at_peak()
-        return self.rows.sum(torch.where(at_peak, x, 0)), self.rows.sum(torch.where(at_peak, 0, x))
-
-    def _at_peak(self) -> Tensor:
-        return self.logits == self.rows.spread(self.summary.peak)
+        """x at the logit that leads, or 0 without one, and the sum of the others."""
+        leads = self._leads()
+        lead = self.rows.single(torch.where(leads, x, 0))
+        return lead, self.rows.sum(torch.where(leads, 0, x))
 
     def _leads(self) -> Tensor:
         """Where a logit is alone at the peak. Only there can 1 - p cancel."""
@@ -83,6 +83,8 @@ class Distribution:
         x = self.logits if logits is None else logits
         peak, shift, rescale = map(self.rows.spread, self.summary[:3])
         at_peak = x == peak
+        if not compat.is_differentiated():
+            return torch.where(at_peak, 1, (x - shift).exp() * rescale)
         exponent = torch.where(x == math.inf, 0, x - torch.where(at_peak, peak, shift))
         return exponent.exp() * torch.where(at_peak, 1, rescale)
 
@@ -102,8 +104,9 @@ class Distribution:
     def is_impossible(self, logits: Tensor | None = None) -> Tensor:
         """Where the probability is truly 0, and hasn't only underflowed."""
         x = self.logits if logits is None else logits
-        beaten = (self.rows.spread(self.summary.peak) == math.inf) & (x < math.inf)
-        return (x == -math.inf) | beaten
+        peak = self.summary.peak
+        floor = torch.where(peak == math.inf, peak.clamp_max(LARGEST[peak.dtype]), -math.inf)
+        return x <= self.rows.spread(floor)
 
     def total(self) -> Tensor:
         """The sum of the masses, and 1 for an empty row."""
@@ -126,17 +129,14 @@ class Distribution:
         depth = peak - wide if scale == 1 else peak * scale - wide * scale
         return torch.where(x == math.inf, 0, depth)
 
-    def log_probabilities(self, log_total: Tensor) -> Tensor:
-        return saturate(self.gap() - self.each(log_total), unless=self.is_impossible())
-
     def pull_probabilities(self, grad: Tensor) -> Tensor:
         """A gradient of the probabilities, pulled back to the logits."""
         grad, unit = self._in_units(grad)
         total, weighted = self.total(), self.mass() * grad
-        at_peak, below = self._split_sum(weighted)
-        lead = (at_peak * self.summary.rest - below * self.summary.top) / (total * total)
+        at_lead, elsewhere = self._split_sum(weighted)
+        lead = (at_lead * self.summary.rest - elsewhere * self.summary.top) / (total * total)
         # Halves, since the difference can overflow.
-        excess = grad * 0.5 - self.each((at_peak + below) / (2 * total))
+        excess = grad * 0.5 - self.each((at_lead + elsewhere) / (2 * total))
         others = self.mass() * self.each(2 / total) * excess
         result = torch.where(self._leads(), self.each(lead), others)
         return result if unit is None else result * self.each(unit)
@@ -145,9 +145,12 @@ class Distribution:
         """A gradient of the log-probabilities, pulled back to the logits."""
         grad, unit = self._in_units(grad)
         total = self.total()
-        at_peak, below = self._split_sum(grad)
-        lead = (at_peak * self.summary.rest - below * self.summary.top) / total
-        others = grad - cast(widen(self.mass()) * ((at_peak + below) / total), grad.dtype)
+        at_lead, elsewhere = self._split_sum(grad)
+        lead = (at_lead * self.summary.rest - elsewhere * self.summary.top) / total
+        # The mean can be too large for the logits' dtype where its product with a mass is not.
+        mean = (at_lead + elsewhere) / total
+        scale = torch.where(mean.abs() > 1 / SUM_SCALE, 1 / SUM_SCALE, torch.ones_like(mean))
+        others = grad - self.mass() * self.each(mean / scale) * self.each(scale)
         result = torch.where(self._leads(), self.each(lead), others)
         return result if unit is None else result * unit
 

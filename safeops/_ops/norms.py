@@ -109,7 +109,7 @@ class SafeNormalize(VectorOperator):
         # The product is cheaper, and its second rounding is lost on the way back to float32.
         return cast(scaled * root.reciprocal(), x.dtype) if has_headroom(x) else scaled / root
 
-    def infinite(self, value: Tensor, operands: Sequence[Any]) -> Tensor:
+    def infinite(self, value: Tensor, operands: Sequence[Any], statistics: Sequence[Any]) -> Tensor:
         return value.new_ones((), dtype=torch.bool)
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:

@@ -89,6 +89,8 @@ class SafeComplexAbs(SafeHypot):
 
 
 class SafeAbs(Elementwise):
+    can_overflow = False
+
     def value(self, x: Tensor) -> Tensor:
         return x.abs()
 
@@ -137,6 +139,8 @@ class SafeComplexAngle(SafeAtan2):
 
 
 class SafeAngle(Elementwise):
+    can_overflow = False
+
     def value(self, x: Tensor) -> Tensor:
         return torch.where(x < 0, torch.pi, torch.where(is_nan(x), x, 0))
 

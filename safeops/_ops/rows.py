@@ -12,7 +12,7 @@ from .._engine import check
 from .._engine.aggregate import kept
 from .._engine.call import run
 from .._engine.compat import detach
-from .._engine.dtypes import LARGEST
+from .._engine.dtypes import LARGEST, widen
 from .._engine.operator import Operands, Operator
 from .._engine.quick import as_weights
 
@@ -25,6 +25,10 @@ class Rows:
 
     def sum(self, x: Tensor) -> Tensor:
         return self.op.sum(x)
+
+    def single(self, x: Tensor) -> Tensor:
+        """`sum` for rows that are 0 but for one element, which need no wider float to add up."""
+        return widen(self.quick_sum(x))
 
     def amax(self, x: Tensor) -> Tensor:
         return self.op.amax(x)
@@ -53,7 +57,7 @@ class Rows:
         return torch.where(size > large, large, torch.ones_like(size))
 
     def quick_sum(self, x: Tensor) -> Tensor:
-        """For shortcuts: torch's own pairwise sum, in x's dtype and never x itself."""
+        """torch's own pairwise sum, in x's dtype and never x itself."""
         return x.sum(self.op.dims, keepdim=True) if self.op.dims else x.clone()
 
     def quick_count(self, x: Tensor) -> Tensor:

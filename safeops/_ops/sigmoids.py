@@ -61,6 +61,8 @@ class StableSigmoid(Elementwise):
 
 
 class StableLogsigmoid(Elementwise):
+    can_overflow = False
+
     def value(self, x: Tensor) -> Tensor:
         return -softplus(-x)
 

@@ -37,14 +37,11 @@ class LogSpaceOperator(RowOperator):
 class MaskedSoftmax(LogSpaceOperator):
     counterpart: ClassVar[str | None] = "softmax.int"
     reduces = False
+    can_overflow = False
 
     def value(self, *operands: Any) -> Tensor:
         softmax = self.distribution(*operands)
         return softmax.rows.keep(softmax.probabilities())
-
-    def infinite(self, value: Tensor, operands: Operands) -> Tensor:
-        # No probability needs saturating, and this spares a kernel the attempt.
-        return value.new_ones((), dtype=torch.bool)
 
     def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
         softmax = self.distribution(*operands)
@@ -70,7 +67,11 @@ class MaskedLogSoftmax(LogSpaceOperator):
         return *softmax.summary, softmax.log_total()
 
     def value(self, *operands: Any) -> Tensor:
-        return self.distribution(*operands).log_probabilities(operands[-1])
+        softmax = self.distribution(*operands)
+        return softmax.gap() - softmax.each(operands[-1])
+
+    def infinite(self, value: Tensor, operands: Operands, statistics: Operands) -> Tensor:
+        return self.distribution(*operands, *statistics).is_impossible()
 
     def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
         softmax = self.distribution(*operands)
