@@ -12,7 +12,7 @@ from torch import Tensor
 from .arithmetic import any_of, expand_to, freeze, is_finite, is_infinite, saturate
 from .dtypes import cast, has_headroom, wide_dtype, widen
 from .operator import Operands, Operator, count, divided_sum
-from .quick import as_weights, distrust_below, where_positive
+from .quick import as_gate, as_weights, distrust_below, gated, number, where_positive
 
 
 class Aggregate(Operator):
@@ -31,10 +31,11 @@ class Aggregate(Operator):
     term_gradient: ClassVar[Callable[..., Tensor]]
     term_flat: ClassVar[Callable[..., Tensor | None]] = Operator._nowhere
     term_outside: ClassVar[Callable[..., Tensor | None]] = Operator._nowhere
-    #: (*inputs) and (wrt, grad, *inputs): the optional shortcut. `grad` may be smaller than they.
+    #: (*inputs, *shared) and (wrt, grad, *inputs, *shared): the optional shortcut. `grad` may be
+    #: smaller than the inputs.
     quick_term: ClassVar[Callable[..., Tensor | None]] = Operator._nowhere
     quick_term_gradient: ClassVar[Callable[..., Tensor | None]] = Operator._nowhere
-    #: (*inputs): `quick_shared` for `quick_term_gradient`.
+    #: (*inputs): the work that those two share, and must leave as it is.
     quick_term_shared: ClassVar[Callable[..., tuple[Any, ...]]] = Operator._no_statistics
 
     def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
@@ -94,55 +95,56 @@ class Aggregate(Operator):
 
     def quick_value(self, *operands: Any) -> Tensor | None:
         *inputs, mask = operands
-        terms = self.quick_term(*inputs)
+        weights, weight, shared = everything = self.quick_shared(*operands)
+        terms = self.quick_term(*inputs, *shared)
         if terms is None:
             return None
+        self.remember(*everything, size=terms.numel())
         if mask is None:
-            if self.mean and self.dims:
-                return terms.mean(self.dims, keepdim=True)
-            return self._quick_sum(terms) if self.dims or terms is not inputs[0] else terms.clone()
+            if not self.dims:
+                return terms.clone() if terms is inputs[0] else terms
+            total = self._quick_sum(terms)
+            return total.div_(weight) if self.mean else total
 
-        weights = as_weights(mask, terms.dtype)
         terms = where_positive(weights, terms)
-        total = self._quick_sum(terms.mul_(weights) if weights is mask else terms)
-        if not self.mean and weights is not mask:
-            return total
-        weight = self._quick_sum(weights.expand_as(terms))
-        if weights is mask:
+        if mask.dtype is torch.bool:
+            total = self._quick_sum(terms)
+        else:
+            total = self._quick_sum(terms.mul_(weights))
             # Underflow costs each product up to a subnormal step, times its weight.
             size = terms.numel() // total.numel()
-            margin = where_positive(weight, total.abs() / (weight + size), 1.0)
-            distrust_below(total, margin)
-        if not self.mean:
-            return total
-        if weights is mask:
-            distrust_below(total, weight.reciprocal())
-        return where_positive(weight, total.div_(weight), getattr(self, "fill", 0.0))
+            distrust_below(total, where_positive(weight, total.abs() / (weight + size), 1.0))
+            if self.mean:
+                distrust_below(total, weight.reciprocal())
+        return gated(weight, total.div_(weight), getattr(self, "fill", 0.0)) if self.mean else total
 
     def quick_shared(self, *operands: Any) -> tuple[Any, ...]:
-        return (self.quick_term_shared(*operands[:-1]),)
+        """The mask, what it adds up to if that is needed, and `quick_term_shared`."""
+        *inputs, mask = operands
+        x, weights, weight = inputs[0], None, None
+        if mask is None:
+            shape = x.shape
+            weight = number(math.prod([shape[dim] for dim in self.dims]), x)
+        elif self.mean or mask.dtype is not torch.bool:
+            weights = expand_to(as_weights(mask, x.dtype), x)
+            weight = self._quick_sum(weights)
+        else:
+            weights = expand_to(as_gate(mask, x), x)
+        return weights, weight, self.quick_term_shared(*inputs)
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        *inputs, mask, shared = operands
-        inputs += shared
-        x = inputs[0]
-        if mask is None:
-            share = grad / (x.numel() // grad.numel()) if self.mean else grad
-            result = self.quick_term_gradient(wrt, share, *inputs)
-            return result if result is None or result.shape == x.shape else result.expand_as(x)
-
-        weights = as_weights(mask, x.dtype).expand_as(x)
-        if weights.dtype is not mask.dtype:
-            share = grad / self._quick_sum(weights) if self.mean else grad
+        *inputs, mask, weights, weight, shared = operands
+        if mask is None or mask.dtype is torch.bool:
+            share = grad / weight if self.mean else grad
         elif self.mean:
             # A total that overflows would turn every share into a finite, wrong 0.
-            total = self._quick_sum(weights)
-            share = (weights / total).mul_(grad)
-            distrust_below(share, total.reciprocal())
+            share = distrust_below((weights / weight).mul_(grad), weight.reciprocal())
         else:
             share = grad * weights
-        result = self.quick_term_gradient(wrt, share, *inputs)
-        return None if result is None else where_positive(weights, result)
+        result = self.quick_term_gradient(wrt, share, *inputs, *shared)
+        if result is None:
+            return None
+        return expand_to(result, inputs[0]) if mask is None else where_positive(weights, result)
 
     def _quick_sum(self, x: Tensor) -> Tensor:
         return x.sum(self.dims, keepdim=True) if self.dims else x

@@ -17,10 +17,11 @@ from .operator import Operands, Operator, divided_sum
 def promote(op: Operator, operands: Operands) -> list[Tensor]:
     """The operands with their floats in the dtype that the formulas use."""
     dtype = op.compute_dtype
-    return [
-        x if x is None or x.dtype is dtype or not x.is_floating_point() else x.to(dtype=dtype)
-        for x in operands
-    ]
+    promoted = [*operands]
+    for position, x in enumerate(operands):
+        if x is not None and x.dtype is not dtype and x.is_floating_point():
+            promoted[position] = x.to(dtype=dtype)
+    return promoted
 
 
 def value(op: Operator, operands: Operands) -> tuple[Tensor, tuple[Tensor, ...]]:

@@ -31,6 +31,8 @@ untracked_view: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsa
 zero_at_or_below: Callable[[Tensor, Tensor, float], Tensor]
 zero_at_or_below = torch.ops.aten.threshold_backward.default._op
 
+# torch 2.7 can't say which saved-tensor hooks are set.
+_CAN_SEE_HOOKS = hasattr(_C._autograd, "_top_saved_tensors_default_hooks")
 _ORDINARY_KEY = re.compile(r"(Autograd|Autocast)?(CPU|CUDA)|ADInplaceOrView")
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _key_set_is_ordinary: dict[int, bool] = {}
@@ -90,6 +92,16 @@ def wraps_tensors(x: Tensor | None) -> bool:
     return hasattr(x, "__tensor_flatten__")
 
 
+def saves_tensors_as_they_are() -> bool:
+    """Whether it is certain that no checkpoint or offloading wants saved tensors out of memory."""
+    return _CAN_SEE_HOOKS and not _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def version(x: Tensor) -> int:
+    """A count of the changes in place to x and its views."""
+    return x._version
+
+
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -119,9 +131,7 @@ def inside_jvp() -> Iterator[None]:
     refuses to run under the saved-tensor hooks of a checkpoint.
     """
     hooks = []
-    # torch 2.7 can't say which hooks are set.
-    find_top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
-    while top := find_top(True):
+    while _CAN_SEE_HOOKS and (top := _C._autograd._top_saved_tensors_default_hooks(True)):
         hooks.append(top)
         _C._autograd._pop_saved_tensors_default_hooks()
     try:

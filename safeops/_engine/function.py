@@ -33,7 +33,8 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
         result, *statistics = plan.forward([*operands])
         return result, (plan, statistics)
     if ordinary and _has_shortcut(op, operands):
-        return _drop_axes(op, shortcut.value(op, operands)), None
+        result, dropped = shortcut.value(op, operands), op.dropped
+        return result.squeeze_(dropped) if dropped else result, None
     if not ordinary and staging.applies(operands):
         operands = staging.for_forward(operands)
     return _drop_axes(op, careful.value(op, operands)[0]), None
@@ -73,7 +74,7 @@ def _wanted(needed: tuple[bool, ...], inputs: int) -> tuple[int, ...]:
 
 def _has_shortcut(op: Operator, operands: Operands) -> bool:
     # Ranks that mended different elements would disagree on the number of collectives.
-    if op.group is not None or not operands[0].is_cpu:
+    if op.group is not None or not operands[0].is_cpu or not op.has_shortcut():
         return False
     for x in operands:  # noqa: SIM110 (a generator costs a microsecond more)
         if x is not None and not x.numel():
@@ -98,7 +99,11 @@ def _kept_shape(op: Operator, shape: Sequence[int]) -> list[int]:
 
 
 def _restore_axes(op: Operator, grad: Tensor) -> Tensor:
-    return grad.reshape(_kept_shape(op, grad.shape)) if op.dropped else grad
+    if not (dropped := op.dropped):
+        return grad
+    if len(dropped) == 1:
+        return grad.unsqueeze(dropped[0])
+    return grad.reshape(_kept_shape(op, grad.shape))
 
 
 class _Eager(torch.autograd.Function):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, dataclass_transform
 import torch
 from torch import Tensor
 
-from . import collective
+from . import collective, compat
 from .arithmetic import SUM_SCALE, expand_to, freeze, is_finite, is_infinite, is_nan, saturate
 from .compat import detach
 from .dtypes import has_headroom, widen
@@ -19,6 +19,8 @@ from .dtypes import has_headroom, widen
 # Inputs, then masks and indices (which may be None), then statistics. They broadcast.
 Operands = Sequence[Any]
 DEFINITIONS: dict[str, type[Operator]] = {}
+# Up to here computing again costs mostly calls, and the memory that it would save is negligible.
+_WORTH_REMEMBERING = 4096
 
 
 @dataclass_transform()
@@ -48,6 +50,10 @@ class Operator:
     fusable: ClassVar[bool] = True
     #: False spares a kernel the saturation, where every value fits and no slope is above 1.
     can_overflow: ClassVar[bool] = True
+    #: Whether the second input's gradient is minus the first's, which spares the shortcut one.
+    antisymmetric: ClassVar[bool] = False
+    #: Whether the shortcut's gradient can use the result, which `held_result` then gives it.
+    holds_result: ClassVar[bool] = False
 
     # The engine sets these for each call.
     dims: tuple[int, ...]
@@ -58,6 +64,9 @@ class Operator:
     compute_dtype: torch.dtype
     input_dtypes: tuple[torch.dtype, ...]
     under_autocast: bool
+    # What the shortcut's forward pass leaves for the first backward pass.
+    remembered: tuple[Any, ...] | None = None
+    held: tuple[Tensor, int] | None = None
 
     # What an author writes. Each takes as many operands as the operator has.
     #: (*operands, *statistics): the result, maybe in a wider dtype.
@@ -99,6 +108,23 @@ class Operator:
     def dropped(self) -> tuple[int, ...]:
         """The axes, of size 1 in `value`, that the caller's result lacks."""
         return self.dims if self.reduces and not self.keepdim else ()
+
+    def has_shortcut(self) -> bool:
+        """Whether the result has elements if the operands have, so that a shortcut can look."""
+        return True
+
+    def remember(self, *shared: Any, size: int) -> None:
+        """For `quick_value`: spares backward `quick_shared`, which would give these very numbers.
+
+        `size` counts the elements of their largest tensor. None of them may become the result.
+        """
+        if size <= _WORTH_REMEMBERING:
+            self.remembered = shared
+
+    def held_result(self) -> Tensor | None:
+        """For `quick_shared`: the result to read, unless it is gone, rounded or changed."""
+        result, version = self.held or (None, 0)
+        return result if result is not None and compat.version(result) == version else None
 
     def sum(self, x: Tensor, dims: tuple[int, ...] | None = None) -> Tensor:
         """The sum along `dims` and across `group`, in the widest float."""

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .arithmetic import branch, is_finite
-from .compat import detach, is_differentiated, is_recording_graph
+from .compat import are_ordinary, detach, is_differentiated, is_recording_graph
 from .dtypes import LARGEST
+from .quick import number
 
 # Below this, a function with f(0) = 0 and slope 1 there equals its argument in any float type.
 _LINEAR_BELOW = 1e-20
@@ -24,10 +25,14 @@ LOG_2_HEAD, LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """`c[0] + c[1] * x + ...` by Horner's rule, for two coefficients or more."""
+    if x.is_cpu and not is_differentiated() and are_ordinary((x,)):
+        result = torch.addcmul(number(coefficients[-2], x), x, number(coefficients[-1], x))
+        for coefficient in reversed(coefficients[:-2]):
+            torch.addcmul(number(coefficient, x), result, x, out=result)
+        return result
     result = x * coefficients[-1] + coefficients[-2]
-    in_place = not (is_recording_graph() or is_differentiated())
     for coefficient in reversed(coefficients[:-2]):
-        result = result.mul_(x).add_(coefficient) if in_place else result * x + coefficient
+        result = result * x + coefficient
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -10,9 +11,24 @@ from torch import Tensor
 from . import compat
 from .dtypes import SMALLEST_NORMAL
 
+# Up to this many elements, one slow op beats two vectorised ones.
+_FEW = 1024
+
+
+def number(value: float, like: Tensor) -> Tensor:
+    """A constant for arithmetic with `like`. A Python number would double a small op's time."""
+    return _number(value, like.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _number(value: float, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(value, dtype=dtype, device="cpu")
+
 
 def where_positive(gate: Tensor, values: Tensor, fill: float = 0.0) -> Tensor:
     """`where(gate <= 0, fill, values)` in a tenth of the time. A NaN gate keeps its value."""
+    if gate.dtype is torch.bool:
+        return torch.where(gate, values, number(fill or 0.0, values))
     if gate.dtype is not values.dtype:
         gate = gate.to(torch.promote_types(gate.dtype, values.dtype))
     result = compat.zero_at_or_below(values, gate, 0)
@@ -22,9 +38,28 @@ def where_positive(gate: Tensor, values: Tensor, fill: float = 0.0) -> Tensor:
     return result
 
 
+def gated(margin: Tensor, values: Tensor, fill: float = 0.0) -> Tensor:
+    """`where_positive`, at the cost of one reduction if it has nothing to do."""
+    return values if margin.min().item() > 0 else where_positive(margin, values, fill)
+
+
 def as_weights(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask as floats. A bool converts ten times faster by way of its bytes."""
-    return mask.view(torch.uint8).to(dtype=dtype) if mask.dtype is torch.bool else mask
+    if mask.dtype is not torch.bool:
+        return mask
+    return (mask if mask.numel() <= _FEW else mask.view(torch.uint8)).to(dtype=dtype)
+
+
+def as_gate(mask: Tensor, x: Tensor) -> Tensor:
+    """A mask in the form that `where_positive` and `banned` apply fastest to x."""
+    return mask if x.numel() <= _FEW else as_weights(mask, x.dtype)
+
+
+def banned(gate: Tensor, x: Tensor) -> Tensor:
+    """x, with -inf where a gate of 0s and 1s is shut."""
+    if gate.dtype is torch.bool:
+        return where_positive(gate, x, -math.inf)
+    return where_positive(gate, x).sub_(gate.reciprocal().sub_(1))
 
 
 def distrust_below(result: Tensor, margin: Tensor, limit: float | None = None) -> Tensor:
@@ -37,3 +72,14 @@ def distrust_below(result: Tensor, margin: Tensor, limit: float | None = None) -
     if not margin.min().item() >= limit:
         result.masked_fill_(margin < limit, math.nan)
     return result
+
+
+def quick_exp_(wide: Tensor) -> Tensor:
+    """`exp_` of float64s that only need float32's digits. torch's `exp2` is the faster."""
+    return wide.mul_(number(math.log2(math.e), wide)).exp2_()
+
+
+def is_within(x: Tensor, low: float, high: float) -> bool:
+    """Whether every element lies from `low` to `high`. NaN doesn't."""
+    least, most = x.aminmax()
+    return least.item() >= low and most.item() <= high

@@ -12,11 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import careful
+from . import careful, compat
 from .arithmetic import expand_to
 from .dtypes import cast
 from .elementwise import Elementwise
 from .operator import Operands, Operator
+from .quick import number
 
 # Picking elements out pays from this size on.
 _WORTH_PICKING = 4096
@@ -25,15 +26,24 @@ _VECTOR = 64
 
 
 def value(op: Operator, operands: Operands) -> Tensor:
+    """The result with reduced axes kept, in a tensor of its own."""
     promoted = careful.promote(op, operands)
     result = op.quick_value(*promoted)
     if result is None:
         promoted += op.statistics(*promoted)
         result = careful.fill_poles(op, op.value(*promoted), promoted)
     result = cast(result, op.dtype)
-    if _is_finite(result):
-        return result
-    return _mend(op, result, operands, lambda *picked: careful.value(op, picked)[0])
+    if not _is_finite(result):
+        return _mend(op, result, operands, lambda *picked: careful.value(op, picked)[0])
+    if op.holds_result and _may_hold(op, result):
+        # The result itself would refer back to its own node.
+        op.held = result.detach(), compat.version(result)
+    return result
+
+
+def _may_hold(op: Operator, result: Tensor) -> bool:
+    exact = result.dtype is op.compute_dtype
+    return exact and not result.is_inference() and compat.saves_tensors_as_they_are()
 
 
 def gradients(
@@ -41,11 +51,17 @@ def gradients(
 ) -> list[Tensor]:
     promoted = careful.promote(op, operands)
     grad = cast(grad, op.compute_dtype)
-    shared = op.quick_shared(*promoted)
+    # Taken, since a gradient may change it in place and backward may run again.
+    shared = op.__dict__.pop("remembered", None) or op.quick_shared(*promoted)
+    op.held = None
     everything: Operands = ()
-    results = []
+    results: list[Tensor] = []
     for wrt in wanted:
         x = operands[wrt]
+        if results and op.antisymmetric and _are_alike(x, results[0]):
+            # Unlike `neg`, this makes no -0.
+            results.append(number(0, x) - results[0])
+            continue
         result = op.quick_gradient(wrt, grad, *promoted, *shared)
         if result is None:
             everything = everything or (*promoted, *op.statistics(*promoted))
@@ -61,11 +77,17 @@ def gradients(
     return results
 
 
+def _are_alike(x: Tensor, y: Tensor) -> bool:
+    return x.dtype is y.dtype and x.shape == y.shape
+
+
 def _careful_gradient(op: Operator, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
     return careful.gradients(op, (wrt,), grad, operands)[0]
 
 
 def _is_finite(x: Tensor) -> bool:
+    if x.numel() == 1:
+        return math.isfinite(x.item())
     # A sum is the cheapest pass, but finite elements can overflow it.
     return math.isfinite(x.sum().item()) or all(math.isfinite(end.item()) for end in x.aminmax())
 

@@ -11,7 +11,7 @@ from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_finite, magnitude
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
 from .._engine.primitives import log1p_of_fraction, tanh
-from .._engine.quick import distrust_below, where_positive
+from .._engine.quick import distrust_below, number, where_positive
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _signed(x: Tensor, slope: Tensor) -> Tensor:
 
 def _quick_entropy(x: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
     """`positive * softplus(-x) + negative * softplus(x)`."""
-    bend = x.abs().neg_().exp_().log1p_()
+    bend = torch.nn.functional.softplus(x.copysign(number(-1, x)))
     above = x.relu()
     below = torch.sub(above, x).add_(bend)
     return above.add_(bend).mul_(negative).addcmul_(below, positive)
@@ -111,7 +111,7 @@ class BinaryCrossEntropyWithLogits(PointwiseLoss):
     def quick_term(
         self, x: Tensor, y: Tensor, scale: Tensor | None, pos_weight: Tensor | None
     ) -> Tensor:
-        result = _quick_entropy(x, y if pos_weight is None else y * pos_weight, 1 - y)
+        result = _quick_entropy(x, y if pos_weight is None else y * pos_weight, number(1, y) - y)
         if scale is None and pos_weight is None:
             return result
         # A weight would magnify what a term has lost to underflow.
@@ -133,7 +133,7 @@ class BinaryCrossEntropyWithLogits(PointwiseLoss):
             return (x * grad).neg_() if pos_weight is None else None
         yes, no = x.sigmoid(), x.neg().sigmoid_()
         positive = y if pos_weight is None else y * pos_weight
-        slope = (yes * (1 - y)).addcmul_(no, positive, value=-1)
+        slope = (yes * (number(1, y) - y)).addcmul_(no, positive, value=-1)
         return distrust_below(slope.mul_(grad), yes.mul_(no))
 
 
@@ -212,16 +212,18 @@ class SigmoidFocalLoss(PointwiseLoss):
         if self.gamma > _MILD_GAMMA:
             x, y = widen(x), widen(y)
         positive = y.clamp(0, 1)
-        negative, yes, no = 1 - positive, x.sigmoid(), x.neg().sigmoid_()
+        negative, yes, no = number(1, y) - positive, x.sigmoid(), x.neg().sigmoid_()
         error = (yes * negative).addcmul_(no, positive)
         entropy, balance = _quick_entropy(x, positive, negative), None
         if self.alpha is not None:
-            balance = (positive * self.alpha).add_(negative, alpha=1 - self.alpha)
+            balance = (positive * number(self.alpha, y)).add_(negative, alpha=1 - self.alpha)
         return yes, no, positive, negative, entropy, error, error.pow(self.gamma), balance
 
-    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        *_, entropy, _, focus, balance = self.quick_term_shared(x, y)
-        return cast(entropy.mul_(focus if balance is None else focus.mul_(balance)), x.dtype)
+    def quick_term(self, x: Tensor, y: Tensor, *shared: Any) -> Tensor:
+        *_, entropy, _, focus, balance = shared
+        return cast(
+            entropy * focus if balance is None else (focus * balance).mul_(entropy), x.dtype
+        )
 
     def quick_term_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
         x, y, yes, no, positive, negative, entropy, error, focus, balance = operands
@@ -230,7 +232,9 @@ class SigmoidFocalLoss(PointwiseLoss):
             slope = (yes * negative).addcmul_(no, positive, value=-1)
             slope.addcmul_(ratio.mul_(spread), negative - positive, value=self.gamma)
         else:
-            slope = ratio.mul_((x * 0.5).tanh_()).mul_(-self.gamma).sub_(x)
+            slope = (
+                ratio.mul_((x * number(0.5, x)).tanh_()).mul_(number(-self.gamma, ratio)).sub_(x)
+            )
         if self.alpha is not None:
             slope.mul_(balance)
             if wrt == 1:

@@ -48,7 +48,8 @@ class ClassLoss(Operator):
     def class_rows(self, batch: Batch) -> Rows:
         """The classes of each row, which never span ranks."""
         local = Operator()
-        local.dims = tuple(axis for axis in self.axes if batch.classes.shape[axis] != 1)
+        sizes = batch.classes.shape
+        local.dims = tuple([axis for axis in self.axes if sizes[axis] != 1])
         local.group = None
         return Rows(local, None)
 
@@ -223,7 +224,8 @@ def _stray(indices: Tensor, count: int) -> float | None:
     """One of the indices that is no class, if there is any."""
     if not indices.numel():
         return None
-    low, high = (end.item() for end in indices.aminmax())
+    ends = indices.aminmax()
+    low, high = ends.min.item(), ends.max.item()
     return low if low < 0 else high if high >= count else None
 
 

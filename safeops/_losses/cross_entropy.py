@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from .._engine import check, compat
 from .._engine.arithmetic import clamp_finite, is_infinite
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
 from .._engine.quick import where_positive
-from .._ops.distribution import UNDERFLOW, Distribution, QuickDistribution, scaled_product
+from .._ops.distribution import UNDERFLOW, Distribution, scaled_product
+from .._ops.quick_distribution import QuickDistribution
 from .classification import Batch, ClassLoss, class_axis, row_factor, run_class_loss
 from .pointwise import Reduction
 
@@ -65,34 +67,46 @@ class CrossEntropy(ClassLoss):
         others = softmax.mass() * row_factor(grad, slope / softmax.total())
         return torch.where(self.is_target(batch), row_factor(grad, -slope * miss), others)
 
-    def _quick_rows(self, batch: Batch) -> _QuickRows | None:
+    def quick_shared(self, *operands: Any) -> tuple[_QuickRows | None]:
+        batch = Batch(*operands)
         rows = self.class_rows(batch)
         if not rows.op.dims:
-            return None
+            return (None,)
         (dim,) = rows.op.dims
-        share = widen(batch.target != self.ignore_index)
+        target, share = self._quick_shares(batch, dim)
+        masses = QuickDistribution(rows, batch.logits).masses
+        hit = masses.gather(dim, target)
+        others = masses.scatter_(dim, target, 0).sum(dim, keepdim=True)
+        return (_QuickRows(dim, target, share, masses, widen(hit), widen(others)),)
+
+    def _quick_shares(self, batch: Batch, dim: int) -> tuple[Tensor, Tensor]:
+        """The targets, with class 0 in rows that don't count, and the rows' shares."""
+        target, weights = batch.target, batch.class_weights
+        if batch.mask is None and weights is None and target.min().item() > self.ignore_index:
+            count = math.prod([target.shape[axis] for axis in self.dims]) if self.mean else 1
+            return target, torch.full_like(target, 1 / count, dtype=torch.float64)
+        share = widen(target != self.ignore_index)
         if batch.mask is not None:
             share.mul_(batch.mask)
-        target = batch.target * (share != 0)
-        if batch.class_weights is not None:
-            share.mul_(batch.class_weights.expand_as(batch.logits).gather(dim, target))
+        target = target * (share != 0)
+        if weights is not None:
+            share.mul_(weights.expand_as(batch.logits).gather(dim, target))
         if self.mean:
             total = share.sum(self.dims, keepdim=True)
             # A total that overflows must not turn the shares into finite zeros.
             share.div_(total.add_(total, alpha=0))
-        masses = QuickDistribution(rows, batch.logits).masses
-        hit = masses.gather(dim, target)
-        others = masses.scatter_(dim, target, 0).sum(dim, keepdim=True)
-        return _QuickRows(dim, target, share, masses, widen(hit), widen(others))
+        return target, share
 
     def quick_value(self, *operands: Any) -> Tensor | None:
-        if (rows := self._quick_rows(Batch(*operands))) is None:
+        if (rows := self.quick_shared(*operands)[0]) is None:
             return None
+        self.remember(rows, size=rows.masses.numel())
         terms = where_positive(rows.share.abs(), self.quick_loss(rows).mul_(rows.share))
         return terms.sum(self.dims, keepdim=True)
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        if (rows := self._quick_rows(Batch(*operands))) is None:
+        rows: _QuickRows | None = operands[-1]
+        if rows is None:
             return None
         total, slope = rows.others + rows.hit, self.quick_slope(rows).mul_(grad)
         result = rows.masses.div_(cast(total.add_(total, alpha=0), grad.dtype))

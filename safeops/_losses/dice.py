@@ -11,12 +11,12 @@ from torch import Tensor
 
 from .._engine import check, collective
 from .._engine.aggregate import kept
-from .._engine.arithmetic import product
+from .._engine.arithmetic import expand_to, product
 from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom, widen
 from .._engine.operator import Operands, Operator, count
-from .._engine.quick import as_weights, distrust_below, where_positive
+from .._engine.quick import as_gate, distrust_below, is_within, number, where_positive
 from .._ops.lengths import nonzero, quick_share
 from .pointwise import Reduction, check_reduction
 
@@ -137,17 +137,16 @@ class DiceLoss(Operator):
         self, x: Tensor, y: Tensor, mask: Tensor | None, regions: Tensor
     ) -> tuple[Any, ...]:
         """The probabilities that count, and the denominators; None unless all is ordinary."""
-        y = y.expand_as(x)
+        y = expand_to(y, x)
         if mask is not None:
             if mask.is_floating_point():
                 return (None,)
-            mask = as_weights(mask, x.dtype)
+            mask = as_gate(mask, x)
             x, y = where_positive(mask, x), where_positive(mask, y)
-        for low, high in (x.aminmax(), y.aminmax()):
-            if not (low.item() >= 0 and high.item() <= 1):
-                return (None,)
+        if not (is_within(x, 0, 1) and is_within(y, 0, 1)):
+            return (None,)
         within = self.within(regions)
-        size = (_sum(x, within) + _sum(y, within)).add_(self.smooth)
+        size = (_sum(x, within) + _sum(y, within)).add_(number(self.smooth, x))
         # Products that underflow are then lost in the rounding.
         distrust_below(size, size, math.sqrt(SMALLEST_NORMAL[x.dtype]) ** 0.25)
         return ((x, y, mask, size),)
@@ -157,17 +156,21 @@ class DiceLoss(Operator):
         if shared is None:
             return None
         x, y, _, size = shared
-        loss = _sum((1 - y).mul_(x).addcmul_(1 - x, y), self.within(regions)).div_(size)
+        self.remember(shared, size=x.numel())
+        one = number(1, x)
+        loss = _sum((one - y).mul_(x).addcmul_(one - x, y), self.within(regions)).div_(size)
         total = _sum(loss, self.between(regions))
-        return total.div_(loss.numel() // total.numel()) if self.mean else total
+        return total.div_(number(loss.numel() // total.numel(), x)) if self.mean else total
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
         regions, shared = operands[3:]
         if shared is None:
             return None
         x, y, mask, size = shared
-        score = _sum(x * y, self.within(regions)).mul_(2).add_(self.smooth).div_(size)
-        share = quick_share(grad, size * (size.numel() // grad.numel()) if self.mean else size)
+        overlap = _sum(x * y, self.within(regions))
+        score = number(self.smooth, x).add(overlap, alpha=2).div_(size)
+        count = number(size.numel() // grad.numel(), x)
+        share = quick_share(grad, size * count if self.mean else size)
         result = torch.sub(score, x if wrt else y, alpha=2).mul_(share)
         return result if mask is None else where_positive(mask, result)
 

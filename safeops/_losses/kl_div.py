@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_infinite, product
+from .._engine.arithmetic import clamp_finite, expand_to, is_infinite, product
 from .._engine.dtypes import SMALLEST, cast, has_headroom, widen
-from .._engine.quick import where_positive
+from .._engine.quick import number, where_positive
 from .pointwise import PointwiseLoss, check_reduction, floored, run_loss
 
 if TYPE_CHECKING:
@@ -76,17 +76,19 @@ class KlDiv(PointwiseLoss):
 
     def quick_value(self, *operands: Any) -> Tensor | None:
         result = super().quick_value(*operands)
-        return result if result is None or not self.sample_size else result.mul_(self.sample_size)
+        return (
+            result
+            if result is None or not self.sample_size
+            else result.mul_(number(self.sample_size, result))
+        )
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        grad = grad * self.sample_size if self.sample_size else grad
+        grad = grad * number(self.sample_size, grad) if self.sample_size else grad
         return super().quick_gradient(wrt, grad, *operands)
 
     def quick_log_ratio(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.log_target:
-            return y - x
-        positive = y.expand_as(x).clamp_min(SMALLEST[y.dtype])
-        return cast(widen(positive).log_().sub_(x), x.dtype)
+        """In the widest float, for a target of probabilities."""
+        return widen(expand_to(y, x).clamp_min(SMALLEST[y.dtype])).log_().sub_(x)
 
     def quick_times_target(self, y: Tensor, factor: Tensor) -> Tensor:
         if not self.log_target:
@@ -95,15 +97,16 @@ class KlDiv(PointwiseLoss):
         return (factor * root).mul_(root)
 
     def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.quick_times_target(y, self.quick_log_ratio(x, y))
+        ratio = y - x if self.log_target else cast(self.quick_log_ratio(x, y), x.dtype)
+        return self.quick_times_target(y, ratio)
 
     def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
         if wrt == 0:
-            return self.quick_times_target(y.expand_as(x), -grad)
+            return self.quick_times_target(y, -grad)
         if self.log_target:
             return None
-        slope = widen(y.expand_as(x).clamp_min(SMALLEST[y.dtype])).log_().sub_(x).add_(1)
-        return where_positive(y, cast(slope, x.dtype).mul_(grad))
+        ratio = self.quick_log_ratio(x, y)
+        return where_positive(y, cast(ratio.add_(number(1, ratio)), x.dtype).mul_(grad))
 
 
 def kl_div(

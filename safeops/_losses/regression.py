@@ -11,6 +11,7 @@ from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_infinite, is_nan
 from .._engine.dtypes import has_headroom, widen
 from .._engine.primitives import tanh
+from .._engine.quick import number
 from .._ops.hyperbolic import Logcosh
 from .pointwise import PointwiseLoss, Reduction, run_loss
 
@@ -34,6 +35,8 @@ def _times_gap(factor: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 class DifferenceLoss(PointwiseLoss):
     """A loss whose two gradients differ only in sign."""
+
+    antisymmetric = True
 
     def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError
@@ -60,7 +63,8 @@ class MseLoss(DifferenceLoss):
         return grad * gap * torch.where(overflows, 4, 2 * torch.ones_like(gap))
 
     def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.nn.functional.mse_loss(x, y.expand_as(x), reduction="none")
+        gap = x - y
+        return gap.mul_(gap)
 
     def quick_slope(self, gap: Tensor) -> Tensor:
         return gap.add_(gap)
@@ -125,7 +129,8 @@ class LogcoshLoss(DifferenceLoss):
         curved = size.clamp_max(_STRAIGHT_FROM)
         straight, grown = size.sub_(curved), curved.expm1_()
         # cosh(d) - 1, free of cancellation.
-        return grown.div(grown + 1).mul_(grown).mul_(0.5).log1p_().add_(straight)
+        excess = grown.div(grown + number(1, x)).mul_(grown).mul_(number(0.5, x))
+        return excess.log1p_().add_(straight)
 
     def quick_slope(self, gap: Tensor) -> Tensor:
         return gap.tanh_()

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.aggregate import kept
+from .._engine.arithmetic import expand_to
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
-from .._engine.quick import as_weights, where_positive
-from .._ops.lengths import nonzero, quick_share
+from .._engine.quick import as_weights, number, where_positive
+from .._ops.lengths import nonzero, quick_share, zero_if_infinite
 from .._ops.norms import Distance
 
 if TYPE_CHECKING:
@@ -75,24 +76,26 @@ class RmseLoss(Distance):
         return count == 0
 
     def quick_shared(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
-        """The differences that count and their number, unless they have weights."""
+        """The differences that count, their squares' sum and their number; None with weights."""
         if mask is None:
-            return x - y, math.prod(x.shape[dim] for dim in self.dims)
-        if mask.is_floating_point():
-            return None, None
-        keep = as_weights(mask, x.dtype).expand_as(x)
-        return where_positive(keep, x - y), self.quick_sum(keep).clamp_min(1)
+            gap, count = x - y, number(math.prod([x.shape[dim] for dim in self.dims]), x)
+        elif mask.is_floating_point():
+            return None, None, None
+        else:
+            keep = expand_to(as_weights(mask, x.dtype), x)
+            gap, count = where_positive(keep, x - y), self.quick_sum(keep).clamp_min(1)
+        return gap, self.quick_squares(gap), count
 
     def quick_value(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor | None:
-        gap, count = self.quick_shared(x, y, mask)
-        return None if gap is None else self.quick_squares(gap, at_zero=0.0).div_(count).sqrt_()
+        _, total, count = shared = self.quick_shared(x, y, mask)
+        self.remember(*shared, size=x.numel())
+        return None if total is None else zero_if_infinite(total).div_(count).sqrt_()
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        gap, count = operands[-2:]
+        gap, total, count = operands[-3:]
         if gap is None:
             return None
-        divisor = self.quick_squares(gap).mul_(count).sqrt_()
-        result: Tensor = gap * quick_share(-grad if wrt else grad, divisor)
+        result: Tensor = gap * quick_share(-grad if wrt else grad, (total * count).sqrt_())
         return result
 
 

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from .._engine import check, compat
-from .._engine.arithmetic import clamp_finite, is_nan
+from .._engine.arithmetic import clamp_finite, expand_to, is_nan
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.primitives import polynomial
-from .._engine.quick import as_weights, distrust_below, where_positive
+from .._engine.quick import as_gate, banned, distrust_below, number, quick_exp_, where_positive
 from .._ops.distribution import (
     SUMMARY_SIZE,
     UNDERFLOW,
     Distribution,
-    QuickDistribution,
     bounded,
 )
-from .._ops.rows import RowOperator, quick_ban, run_masked
+from .._ops.quick_distribution import QuickDistribution
+from .._ops.rows import RowOperator, run_masked
 from .._ops.softmax import LogSpaceOperator
 
 # A float64 sum of q log(q/p) that is smaller has fewer digits left than float32 holds.
@@ -54,12 +54,15 @@ class SoftmaxEntropy(LogSpaceOperator):
         return softmax.mass() * excess * softmax.rows.keep(softmax.each(grad / softmax.total()))
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
-        gaps = softmax.rows.quick_sum(softmax.gap().clamp_min_(-UNDERFLOW).mul_(softmax.masses))
-        return softmax.log_total().sub_(gaps.div_(softmax.total()))
+        softmax = self.quick_distribution(x, mask)
+        masses, excess = softmax.relative()
+        gaps = softmax.rows.quick_sum(masses.mul_(softmax.gap().clamp_min_(-UNDERFLOW)))
+        total = excess.relu_() + number(1, x)
+        return excess.log1p_().addcdiv_(gaps, total, value=-1)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
-        softmax = QuickDistribution(self.rows(x, mask), x)
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, softmax: QuickDistribution
+    ) -> Tensor:
         p = softmax.probabilities()
         return softmax.rows.balanced(softmax.gap().clamp_min_(-UNDERFLOW).mul_(p), p).mul_(-grad)
 
@@ -139,14 +142,15 @@ class SoftmaxKl(RowOperator):
         """q, u and the result, by torch's own formulas in float64. They have digits to spare."""
         if len(self.dims) != 1 or not has_headroom(x):
             return ()
-        target = target.expand_as(x)
+        target = expand_to(target, x)
         if mask is not None:
-            kept = as_weights(mask, x.dtype)
-            x, target = (quick_ban(kept, where_positive(kept, v)) for v in (x, target))
+            gate = as_gate(mask, x)
+            x, target = banned(gate, x), banned(gate, target)
         log_q = widen(target).log_softmax(self.dims[0])
-        ratio = widen(x).log_softmax(self.dims[0]).neg_().add_(log_q)
+        ratio = widen(x).log_softmax(self.dims[0])
+        ratio = torch.sub(log_q, ratio, out=ratio)
         ratio = compat.zero_at_or_below(ratio, log_q, -math.inf)
-        q = log_q.mul_(math.log2(math.e)).exp2_()
+        q = quick_exp_(log_q)
         result = (q * ratio).sum(self.dims, keepdim=True)
         if not result.min().item() >= _TRUSTED_FROM:
             differs = ratio.abs().amax(self.dims, keepdim=True)
@@ -157,6 +161,8 @@ class SoftmaxKl(RowOperator):
 
     def quick_value(self, *operands: Any) -> Tensor | None:
         shared = self.quick_shared(*operands)
+        self.remember(*shared, size=operands[0].numel())
+        # The engine rounds this to a narrower dtype, so the result is a copy.
         return shared[-1] if shared else None
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
@@ -167,7 +173,7 @@ class SoftmaxKl(RowOperator):
         if wrt:
             slope = rows.balanced((ratio - result).mul_(q), q)
         else:
-            slope = widen(x).log_softmax(self.dims[0]).mul_(math.log2(math.e)).exp2_().sub_(q)
+            slope = quick_exp_(widen(x).log_softmax(self.dims[0])).sub_(q)
             slope = rows.balanced(slope, q).add_(result, alpha=0)
         return cast(slope, grad.dtype).mul_(grad)
 

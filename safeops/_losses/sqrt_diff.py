@@ -64,28 +64,22 @@ class SqrtDiffLoss(PointwiseLoss):
     def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
         return (x < 0) | (y < 0)
 
-    def quick_difference(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def quick_term_shared(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         """`_root_difference`, and both roots."""
-        x, y = torch.broadcast_tensors(x.relu(), y.relu())
+        x, y = x.relu(), y.relu()
         x_root, y_root = x.sqrt(), y.sqrt()
         total = (x_root + y_root).clamp_min_(SMALLEST_NORMAL[x.dtype])
         return torch.div(x - y, total, out=total), x_root, y_root
 
-    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        square = self.quick_difference(x, y)[0].square_()
+    def quick_term(self, x: Tensor, y: Tensor, d: Tensor, *roots: Tensor) -> Tensor:
+        square = d * d
         if self.quartic:
             square.addcmul_(square, square, value=self.quartic)
         return square.sub_(x.clamp_max(0))
 
-    def quick_term_shared(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        """Half the derivative by d, and both roots."""
-        d, x_root, y_root = self.quick_difference(x, y)
-        if self.quartic:
-            d.addcmul_(d, d * d, value=2 * self.quartic)
-        return d, x_root, y_root
-
     def quick_term_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-        x, y, pull, *roots = operands
+        x, y, d, *roots = operands
+        pull = torch.addcmul(d, d, d * d, value=2 * self.quartic) if self.quartic else d
         slope = pull / roots[wrt]
         if wrt:
             slope, grad = where_positive(y, slope), -grad

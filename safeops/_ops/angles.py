@@ -13,6 +13,7 @@ from .._engine import check
 from .._engine.arithmetic import product
 from .._engine.call import run
 from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom
+from .._engine.quick import is_within, number
 from .lengths import VectorOperator, divided, nonzero, quick_share
 from .norms import pair_rank
 
@@ -39,6 +40,11 @@ class VectorPair(VectorOperator):
         if not size.min().item() >= least:
             dot.masked_fill_((size < least) & (norms != math.inf), math.nan)
         return dot, x_total, y_total, norms
+
+    def quick_cosine(self, x: Tensor, y: Tensor) -> Tensor:
+        dot, _, _, norms = shared = self.quick_shared(x, y)
+        self.remember(*shared, size=dot.numel())
+        return dot / norms
 
     def quick_cosine_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
         x, y, dot, x_total, y_total, norms = operands
@@ -76,8 +82,7 @@ class SafeCosineSimilarity(VectorPair):
         return (operands[-2] == 0) | (operands[-1] == 0)
 
     def quick_value(self, x: Tensor, y: Tensor) -> Tensor:
-        dot, _, _, norms = self.quick_shared(x, y)
-        return dot.div_(norms).clamp_(-1, 1)
+        return self.quick_cosine(x, y).clamp_(-1, 1)
 
     quick_gradient = VectorPair.quick_cosine_gradient
 
@@ -128,19 +133,17 @@ class AngleBetween(VectorPair):
     def flat(self, wrt: int, *operands: Tensor) -> Tensor:
         return self.pole(*operands) | (operands[7] == 0) | (operands[9] == 0)
 
-    def quick_cosine(self, dot: Tensor, norms: Tensor) -> Tensor:
-        cosine = dot / norms
-        size = cosine.abs()
-        if not size.max().item() <= _WELL_CONDITIONED:
-            cosine.masked_fill_(size > _WELL_CONDITIONED, math.nan)
+    def well_conditioned(self, cosine: Tensor) -> Tensor:
+        if not is_within(cosine, -_WELL_CONDITIONED, _WELL_CONDITIONED):
+            cosine.masked_fill_(cosine.abs() > _WELL_CONDITIONED, math.nan)
         return cosine
 
     def quick_value(self, x: Tensor, y: Tensor) -> Tensor:
-        dot, _, _, norms = self.quick_shared(x, y)
-        return self.quick_cosine(dot, norms).acos_()
+        return self.well_conditioned(self.quick_cosine(x, y)).acos_()
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-        sine = self.quick_cosine(operands[2], operands[5]).square_().neg_().add_(1).sqrt_()
+        cosine = self.well_conditioned(operands[2] / operands[5])
+        sine = torch.addcmul(number(1, cosine), cosine, cosine, value=-1).sqrt_()
         return self.quick_cosine_gradient(wrt, grad / sine.neg_(), *operands)
 
 

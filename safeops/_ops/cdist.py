@@ -17,7 +17,7 @@ from .._engine.call import run
 from .._engine.dtypes import cast
 from .._engine.operator import Operands, Operator
 from . import gram
-from .lengths import norm_options
+from .lengths import norm_options, quick_share, zero_if_infinite
 from .norms import SafePairwiseDistance, pair_rank
 
 # Elements in a block of differences: what the cache holds, or what keeps an accelerator busy.
@@ -49,12 +49,15 @@ class SquaredDistance(SafePairwiseDistance):
 
     def quick_value(self, x: Tensor, y: Tensor) -> Tensor | None:
         if self.kind == "square":
-            return self.quick_squares(x - y, at_zero=0.0)
+            return zero_if_infinite(self.quick_squares(x - y))
         distance = super().quick_value(x, y)
         return None if distance is None else distance.square_()
 
+    def quick_shared(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
+        return x - y, None
+
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor | None:
-        return operands[-1] * (grad * (-2 if wrt else 2)) if self.kind == "square" else None
+        return operands[2] * (grad * (-2 if wrt else 2)) if self.kind == "square" else None
 
 
 def _paired(x: Tensor, p: float, kind: str, squared: bool) -> SafePairwiseDistance:
@@ -111,8 +114,16 @@ def _distances(x: Tensor, y: Tensor, p: float, kind: str, squared: bool) -> Tens
     return compat.untracked_view(result, result.shape[:-1])
 
 
-def _pull_back(grad: Tensor, x: Tensor, y: Tensor, p: float, kind: str, squared: bool) -> Tensor:
-    """The gradient of x, for every batch."""
+def _pull_back(
+    grad: Tensor,
+    x: Tensor,
+    y: Tensor,
+    p: float,
+    kind: str,
+    squared: bool,
+    distances: Tensor | None = None,
+) -> Tensor:
+    """The gradient of x, for every batch. The `distances` spare it a matrix product."""
     op = _paired(x, p, kind, squared)
     looks = all(map(check.can_look_at, (grad, x, y)))
     smooth = compat.is_differentiated()
@@ -124,8 +135,10 @@ def _pull_back(grad: Tensor, x: Tensor, y: Tensor, p: float, kind: str, squared:
         return formula(op, (0,), grad, (own, other))[0]
 
     if looks and not smooth and _suits_gram(x, y, kind) and gram.suits(grad):
-        batch, (grad, x, y) = _batched(grad, x, y)
-        return cast(gram.gradient(grad, x, y, squared, direct), x.dtype).view(*batch, *x.shape[1:])
+        distances = _distances(x, y, p, kind, squared) if distances is None else distances
+        batch, (grad, distances, x, y) = _batched(grad, distances, x, y)
+        result = gram.gradient(grad, distances, x, y, squared, direct)
+        return cast(result, x.dtype).view(*batch, *x.shape[1:])
     x = x.expand(*_batch_shape(grad, x), -1, -1)
     rows = grad.unsqueeze(-1), x.unsqueeze(-2)
     return _by_rows(lambda other, grad, own: direct(grad, own, other), y, *rows).squeeze(-2)
@@ -191,6 +204,7 @@ class SafeCdist(Operator):
     arguments = ("x1", "x2")
     counterpart = "cdist"
     aligned = False
+    holds_result = True
 
     p: float
     kind: str
@@ -224,6 +238,37 @@ class SafeCdist(Operator):
 
         pushed = _by_rows(block, y, x.unsqueeze(-2), tangent.unsqueeze(-2)).squeeze(-1)
         return pushed.mT if wrt else pushed
+
+    def _has_few_differences(self, x: Tensor, y: Tensor) -> bool:
+        euclidean = self.kind == "square" and not self.squared
+        return euclidean and x.shape[:-2] == y.shape[:-2] and not _suits_gram(x, y, self.kind)
+
+    def quick_shared(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
+        """All differences if they are few, and the distances if a gradient can use them."""
+        if self._has_few_differences(x, y):
+            return _paired(x, self.p, self.kind, False).quick_shared(
+                x.unsqueeze(-2), y.unsqueeze(-3)
+            )
+        if not _suits_gram(x, y, self.kind):
+            return None, None
+        held = self.held_result()
+        return None, self.value(x, y) if held is None else held
+
+    def quick_value(self, x: Tensor, y: Tensor) -> Tensor | None:
+        if not self._has_few_differences(x, y):
+            return None
+        gaps, distances = self.quick_shared(x, y)
+        self.remember(gaps, distances, size=gaps.numel())
+        return zero_if_infinite(distances).squeeze_(-1)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, *shared: Any) -> Tensor:
+        gaps, distances = shared
+        if gaps is not None:
+            pulls: Tensor = gaps * quick_share(grad.unsqueeze(-1), distances)
+            return pulls.sum(-3).neg_() if wrt else pulls.sum(-2)
+        if wrt and distances is not None:
+            distances = distances.mT
+        return _pull_back(*_seen_from(wrt, grad, x, y), self.p, self.kind, self.squared, distances)
 
 
 def _seen_from(wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:

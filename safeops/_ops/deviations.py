@@ -12,7 +12,7 @@ from torch import Tensor
 from .._engine.arithmetic import clamp_finite
 from .._engine.compat import detach
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, wide_dtype, widen
-from .._engine.quick import as_weights, where_positive
+from .._engine.quick import as_weights, is_within, number, where_positive
 from .rows import Rows
 
 
@@ -132,24 +132,29 @@ class QuickDeviations:
     def __init__(self, rows: Rows, x: Tensor, correction: float) -> None:
         self.rows = rows
         self.kept = None if rows.mask is None else as_weights(rows.mask, x.dtype)
-        count = rows.quick_count(x)
-        self.count, self.divisor = count.clamp_min(1), count - correction
+        self.count = rows.quick_count(x)
+        self.divisor = self.count - number(correction, x)
+        self._all_defined = self.divisor.min().item() > 0
+        if not self._all_defined:
+            self.count = self.count.clamp_min(1)
         values = self.keep(x - rows.spread(rows.quick_sum(self.keep(x)).div_(self.count)))
         error = rows.quick_sum(values).div_(self.count)
         if self.kept is None:
             self.values = values.sub_(rows.spread(error))
         else:
             self.values = values.addcmul_(self.kept, rows.spread(error), value=-1)
-        variance = rows.quick_sum(values.square()).div_(self.divisor)
+        self.variance = variance = rows.quick_sum(values * values).div_(self.divisor)
         # Too small if its squares underflowed, or if it is only the mean's rounding error.
-        floor = error.square_().add_(math.sqrt(SMALLEST_NORMAL[x.dtype]))
-        self.variance = variance.add_(variance, alpha=0).masked_fill_(variance < floor, math.nan)
+        margin = torch.addcmul(variance, error, error, value=-1)
+        least = math.sqrt(SMALLEST_NORMAL[x.dtype])
+        if not is_within(margin, least, LARGEST[x.dtype]):
+            variance.add_(variance, alpha=0).masked_fill_(margin < least, math.nan)
 
     def keep(self, values: Tensor) -> Tensor:
         return values if self.kept is None else where_positive(self.kept, values)
 
     def where_defined(self, statistic: Tensor, fill: float = 0.0) -> Tensor:
-        return where_positive(self.divisor, statistic, fill)
+        return statistic if self._all_defined else where_positive(self.divisor, statistic, fill)
 
     def times(self, slope: Tensor, grad: Tensor) -> Tensor:
         """The deviations times a slope and a gradient per row, in place."""

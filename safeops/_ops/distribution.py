@@ -11,13 +11,14 @@ from torch import Tensor
 
 from .._engine import compat
 from .._engine.arithmetic import SUM_SCALE, clamp_finite
-from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, cast, has_headroom, widen
+from .._engine.dtypes import LARGEST, cast, has_headroom, widen
 from .._engine.primitives import log1p
-from .._engine.quick import as_weights, where_positive
-from .rows import Rows, quick_ban
+from .rows import Rows
 
 # exp(-x) is 0 in every dtype from here on.
 UNDERFLOW = 1024.0
+#: Logits up to here need no shift: a million of their exponentials add up to a finite number.
+ROOM = {dtype: math.log(largest) - 14 for dtype, largest in LARGEST.items()}
 
 
 class Summary(NamedTuple):
@@ -36,14 +37,14 @@ class Summary(NamedTuple):
 SUMMARY_SIZE = len(Summary._fields)
 
 
-def _exact_shift(peak: Tensor) -> Tensor:
+def exact_shift(peak: Tensor) -> Tensor:
     """A number to subtract before `exp`, which unlike the peak leaves the logits unrounded.
 
     Rounding `x - peak` at -70 would cost the result 60 ULP. A whole number between x and 0
     subtracts exactly, and so does a peak within a factor of two of x.
     """
-    room = math.log(LARGEST[peak.dtype]) - 14
-    return torch.where(peak.abs() > 2 * UNDERFLOW, peak, (peak - peak.clamp(0, room)).ceil())
+    whole = (peak - peak.clamp(0, ROOM[peak.dtype])).ceil()
+    return torch.where(peak.abs() > 2 * UNDERFLOW, peak, whole)
 
 
 class Distribution:
@@ -56,7 +57,7 @@ class Distribution:
 
     def _summarise(self) -> Summary:
         peak = self.rows.amax(self.logits).clamp_min(-LARGEST[self.logits.dtype])
-        shift = _exact_shift(peak)
+        shift = exact_shift(peak)
         rescale = torch.where(shift == peak, 0, shift - peak).exp()
         self.summary = Summary(peak, shift, rescale, peak, peak)
         mass, at_peak = self.mass(), self.logits == self.rows.spread(peak)
@@ -163,59 +164,6 @@ class Distribution:
             return grad, None
         unit = self.rows.gradient_unit(grad)
         return grad * self.each(unit.reciprocal()), unit
-
-
-class QuickDistribution(Distribution):
-    """For shortcuts: `masses` is the caller's to change. A row that holds +inf comes out NaN."""
-
-    def __init__(self, rows: Rows, x: Tensor, *, summarise: bool = False) -> None:
-        self.rows, self.logits = rows, x
-        if rows.mask is not None:
-            self.kept = as_weights(rows.mask, x.dtype)
-            x = where_positive(self.kept, x)
-            self.logits = quick_ban(self.kept, x)
-        self.peak = rows.amax(self.logits).clamp_min(-LARGEST[x.dtype])
-        shift = None
-        low, high = self.peak.aminmax()
-        if not (low.item() > -1 and high.item() < math.log(LARGEST[x.dtype]) - 14):
-            shift = _exact_shift(self.peak)
-            x = x - rows.spread(shift)
-        if rows.mask is None:
-            self.masses = x.exp()
-        else:
-            # torch's exp is several times slower at -inf and where it overflows.
-            self.masses = (x if shift is None else where_positive(self.kept, x)).exp_()
-            self.masses.mul_(self.kept)
-        if summarise:
-            self.summary = self._summarise_quickly(shift)
-
-    def _summarise_quickly(self, shift: Tensor | None) -> Summary:
-        rows = self.rows
-        largest = rows.amax(self.masses).clamp_min(SMALLEST_NORMAL[self.masses.dtype])
-        self.masses.div_(rows.spread(largest))
-        # The masses at the peak are now exactly 1, and have no fraction.
-        rest = rows.quick_sum(self.masses.frac())
-        top = rows.quick_sum(self.masses).sub_(rest).round_()
-        shift = torch.zeros_like(top) if shift is None else shift
-        return Summary(self.peak, shift, largest.reciprocal_(), top, rest)
-
-    def total(self) -> Tensor:
-        return (self.summary.top + self.summary.rest).clamp_min_(1)
-
-    def log_total(self) -> Tensor:
-        return (self.summary.top - 1).add_(self.summary.rest).clamp_min_(0).log1p_()
-
-    def probabilities(self) -> Tensor:
-        """Takes the place of `masses`."""
-        total = self.rows.quick_sum(self.masses).clamp_min_(SMALLEST_NORMAL[self.masses.dtype])
-        # A total that overflows must not turn its row into finite zeros.
-        return self.masses.div_(self.rows.spread(total.add_(total, alpha=0)))
-
-    def gap(self) -> Tensor:
-        return self.logits - self.rows.spread(self.peak)
-
-    def without_impossible(self, grad: Tensor) -> Tensor:
-        return compat.zero_at_or_below(grad, self.logits, -math.inf)
 
 
 def scaled_product(factor: Tensor, term: Tensor, scale: float, infinite: Tensor) -> Tensor:

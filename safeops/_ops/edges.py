@@ -9,12 +9,7 @@ from torch import Tensor
 
 from .._engine.dtypes import SMALLEST
 from .._engine.elementwise import Elementwise
-from .._engine.quick import where_positive
-
-
-def gated(margin: Tensor, values: Tensor, fill: float = 0.0) -> Tensor:
-    """For shortcuts: `where_positive`, at the cost of one reduction if it has nothing to do."""
-    return values if margin.min().item() > 0 else where_positive(margin, values, fill)
+from .._engine.quick import gated, number
 
 
 def log_of_smallest(dtype: torch.dtype) -> float:
@@ -32,6 +27,9 @@ class Bounded(Elementwise):
         """Positive inside the domain, 0 on an edge and negative past it."""
         return x
 
+    def quick_margin(self, x: Tensor) -> Tensor:
+        return self.margin(x)
+
     def flat(self, wrt: int, x: Tensor) -> Tensor:
         return self.margin(x) <= 0
 
@@ -39,7 +37,7 @@ class Bounded(Elementwise):
         return self.margin(x) < 0
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return gated(self.margin(x), self.gradient(wrt, grad, x))
+        return gated(self.quick_margin(x), self.gradient(wrt, grad, x))
 
 
 class WithinOne(Bounded):
@@ -48,6 +46,10 @@ class WithinOne(Bounded):
     def margin(self, x: Tensor) -> Tensor:
         # 1 - x**2 cancels near ±1.
         return (1 - x) * (1 + x)
+
+    def quick_margin(self, x: Tensor) -> Tensor:
+        one = number(1, x)
+        return (one - x).mul_(one + x)
 
 
 class LogarithmicPole(Bounded):
@@ -76,4 +78,4 @@ class LogarithmicPole(Bounded):
 
     def quick_value(self, x: Tensor) -> Tensor:
         fill = self.nearest_value(self.input_dtypes[0]) if self.fill is None else self.fill
-        return gated(self.margin(x), self.quick_inside(x), fill)
+        return gated(self.quick_margin(x), self.quick_inside(x), fill)

@@ -11,7 +11,7 @@ from .._engine.arithmetic import branch
 from .._engine.call import run
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import expm1, series, split_exp
-from .._engine.quick import distrust_below
+from .._engine.quick import distrust_below, number
 
 # (exprel(x) - 1) / x for |x| <= 1, and the slope of exprel for |x| <= 1.4.
 _exprel_remainder = series(lambda k: 1 / math.factorial(k + 2), 10, 18)
@@ -69,7 +69,8 @@ class Exprel(Elementwise):
             return None
         # float64 has the digits that the plain formula cancels, except next to 0.
         wide = x.double()
-        slope = wide.exp().mul_(wide - 1).add_(1).div_(wide.square_()).float()
+        one = number(1, wide)
+        slope = wide.exp().mul_(wide - one).add_(one).div_(wide.mul_(wide)).float()
         return distrust_below(distrust_below(slope, slope), x.abs(), 2.0**-13).mul_(grad)
 
 

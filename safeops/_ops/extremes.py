@@ -12,8 +12,8 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import is_nan
 from .._engine.dtypes import cast
-from .._engine.quick import as_weights, where_positive
-from .rows import RowOperator, Rows, quick_ban, run_masked
+from .._engine.quick import as_gate, banned, where_positive
+from .rows import RowOperator, run_masked
 
 
 class MaskedAmax(RowOperator):
@@ -44,25 +44,27 @@ class MaskedAmax(RowOperator):
         extreme = rows.spread(extreme)
         return rows.or_dropped(x < extreme if self.sign > 0 else x > extreme)
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        rows = self.rows(x, mask)
-        extreme = self._signed(rows.amax(self._quick_candidates(rows, x)))
-        return torch.where(rows.quick_count(x) > 0, extreme, self.fill)
+    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
+        """The rows, their candidates and peaks, and their counts if one may be empty."""
+        rows, candidates = self.quick_rows(x, mask), self._signed(x)
+        if rows.mask is not None:
+            candidates = banned(as_gate(rows.mask, x), candidates)
+        peak = rows.quick_amax(candidates)
+        count = None if peak.min().item() > -math.inf else rows.quick_count(x)
+        return rows, candidates, peak, count
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor:
-        rows = self.rows(x, mask)
-        candidates = self._quick_candidates(rows, x)
-        peak = rows.amax(candidates)
-        hits = torch.eq(candidates, rows.spread(peak), out=torch.empty_like(candidates))
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        *_, peak, count = shared = self.quick_shared(x, mask)
+        self.remember(*shared, size=x.numel())
+        extreme = peak.clone() if self.sign > 0 else -peak
+        return extreme if count is None else torch.where(count > 0, extreme, self.fill)
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any) -> Tensor:
+        rows, candidates, peak, count = shared
+        hits: Tensor = torch.eq(candidates, rows.spread(peak), out=torch.empty_like(candidates))
         # Masked-out elements tie with a peak of -inf, so an infinite peak gives NaN here.
         share = (grad / rows.quick_sum(hits)).add_(peak, alpha=0)
-        return hits.mul_(rows.spread(where_positive(rows.quick_count(x), share)))
-
-    def _quick_candidates(self, rows: Rows, x: Tensor) -> Tensor:
-        if rows.mask is None:
-            return self._signed(x)
-        kept = as_weights(rows.mask, x.dtype)
-        return quick_ban(kept, where_positive(kept, self._signed(x)))
+        return hits.mul_(rows.spread(share if count is None else where_positive(count, share)))
 
     def _signed(self, x: Tensor) -> Tensor:
         return x if self.sign > 0 else -x

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .._engine.dtypes import LARGEST
+from .._engine.dtypes import LARGEST, SMALLEST_NORMAL
+from .._engine.quick import is_within
 
 # A squared distance is trusted above this share of |x|**2 + |y|**2.
 _TRUSTED_SHARE = {torch.float32: 2.0**-22, torch.float64: 0.25}
@@ -26,9 +27,10 @@ Pairs = tuple[Tensor, Tensor, Tensor]
 
 def distances(x: Tensor, y: Tensor, squared: bool, direct: Callable[..., Tensor]) -> Tensor:
     """For batches of points. `direct(x, y)` gives the distances of paired rows."""
-    result = x.new_empty(*x.shape[:2], y.shape[1])
-    for rows, squares, doubtful in _Gram(x, y).blocks():
-        block = result[:, rows]
+    gram, result = _Gram(x, y), x.new_empty(*x.shape[:2], y.shape[1])
+    for rows, sums in gram.blocks():
+        squares = torch.baddbmm(sums, gram.x[:, rows], gram.y.mT, alpha=-2)
+        doubtful, block = gram.doubtful(squares, sums), result[:, rows]
         block.copy_(squares if squared else squares.sqrt_()).clamp_max_(LARGEST[x.dtype])
         for batch, i, j in _in_parts(doubtful, x.shape[2]):
             block[batch, i, j] = direct(x[:, rows][batch, i], y[batch, j]).squeeze(-1)
@@ -42,15 +44,27 @@ def suits(grad: Tensor) -> bool:
 
 
 def gradient(
-    grad: Tensor, x: Tensor, y: Tensor, squared: bool, direct: Callable[..., Tensor]
+    grad: Tensor,
+    distances: Tensor,
+    x: Tensor,
+    y: Tensor,
+    squared: bool,
+    direct: Callable[..., Tensor],
 ) -> Tensor:
     """The gradient of x, in float64. `direct(grad, x, y)` gives it for paired rows."""
     gram = _Gram(x, y)
     result = torch.empty_like(gram.x)
-    for rows, squares, doubtful in gram.blocks():
-        incoming = grad[:, rows]
-        weights = squares.fill_(2) if squared else squares.rsqrt_()
-        weights.mul_(incoming)[doubtful] = 0
+    for rows, sums in gram.blocks():
+        incoming, known = grad[:, rows], torch.empty_like(sums).copy_(distances[:, rows])
+        # A distance that is subnormal or saturated has lost its digits.
+        low, high = SMALLEST_NORMAL[x.dtype], LARGEST[x.dtype] / 2
+        if not is_within(known, low, high):
+            known.masked_fill_((known < low) | (known > high), 0)
+        doubtful = gram.doubtful(known if squared else known * known, sums)
+        weights = (
+            known.fill_(2).mul_(incoming) if squared else torch.div(incoming, known, out=known)
+        )
+        weights[doubtful] = 0
         block = gram.x[:, rows] * weights.sum(-1, keepdim=True) - weights @ gram.y
         for batch, i, j in _in_parts(doubtful, x.shape[2]):
             terms = direct(incoming[batch, i, j, None], x[:, rows][batch, i], y[batch, j])
@@ -68,20 +82,21 @@ class _Gram:
         self.x, self._x_squares = _centred(x, centre)
         self.y, self._y_squares = _centred(y, centre)
 
-    def blocks(self) -> Iterator[tuple[slice, Tensor, Pairs]]:
-        """Some rows of x, their squared distances to y, and the pairs for which those are wrong."""
+    def blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows of x, and |x|**2 + |y|**2 for their pairs."""
         step = max(1, _BLOCK // self._y_squares.numel())
         for start in range(0, self.x.shape[1], step):
             rows = slice(start, start + step)
-            sums = self._x_squares[:, rows] + self._y_squares.mT
-            squares = torch.baddbmm(sums, self.x[:, rows], self.y.mT, alpha=-2)
-            margin = torch.sub(squares, sums, alpha=self._share, out=sums)
-            if margin.min().item() > 1 / _RANGE:
-                nothing = margin.new_empty(0, dtype=torch.int64)
-                yield rows, squares, (nothing, nothing, nothing)
-            else:
-                batch, i, j = (margin > 1 / _RANGE).logical_not_().nonzero().unbind(1)
-                yield rows, squares, (batch, i, j)
+            yield rows, self._x_squares[:, rows] + self._y_squares.mT
+
+    def doubtful(self, squares: Tensor, sums: Tensor) -> Pairs:
+        """The pairs for which a matrix product cancels too much. Overwrites `sums`."""
+        margin = torch.sub(squares, sums, alpha=self._share, out=sums)
+        if margin.min().item() > 1 / _RANGE:
+            nothing = margin.new_empty(0, dtype=torch.int64)
+            return nothing, nothing, nothing
+        batch, i, j = (margin > 1 / _RANGE).logical_not_().nonzero().unbind(1)
+        return batch, i, j
 
 
 def _centred(points: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,8 @@ from .._engine.arithmetic import branch, magnitude
 from .._engine.call import run
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import log1p, log1p_of_fraction, series, split_exp, tanh
-from .._engine.quick import distrust_below, where_positive
-from .edges import Bounded, WithinOne, gap_below_one, gated
+from .._engine.quick import distrust_below, gated, number, where_positive
+from .edges import Bounded, WithinOne, gap_below_one
 
 # Up to here cosh(x) - 1 stays below 1. Past it, |x| - log(2) cancels less than a bit.
 _COSH_SERIES_BELOW = 1.3
@@ -32,8 +32,8 @@ class StableTanh(Elementwise):
         return tail.times_rest(grad * (tail.first / (mean * mean)))
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        tail = x.abs().mul_(-2).exp_()
-        mean = tail.add(1).mul_(0.5)
+        tail = x.abs().mul_(number(-2, x)).exp_()
+        mean = number(0.5, x).add(tail, alpha=0.5)
         return distrust_below(tail, tail).div_(mean.mul_(mean)).mul_(grad)
 
 
@@ -49,7 +49,7 @@ class Logcosh(Elementwise):
         return grad * tanh(x)
 
     def quick_value(self, x: Tensor) -> Tensor:
-        half = (x * 0.5).sinh_()
+        half = (x * number(0.5, x)).sinh_()
         return (half + half).mul_(half).log1p_()
 
 
@@ -61,7 +61,7 @@ class TanhLogDet(Logcosh):
         return grad * (-2 * tanh(x))
 
     def quick_value(self, x: Tensor) -> Tensor:
-        return super().quick_value(x).mul_(-2)
+        return super().quick_value(x).mul_(number(-2, x))
 
 
 class SafeAtanh(WithinOne):
@@ -82,10 +82,11 @@ class SafeAtanh(WithinOne):
 
     def quick_value(self, x: Tensor) -> Tensor:
         size = x.abs().clamp_max_(self.bound())
-        return size.addcdiv_(size * size, 1 - size).mul_(2).log1p_().mul_(0.5).copysign_(x)
+        half = size.addcdiv_(size * size, number(1, x) - size)
+        return half.add_(half).log1p_().mul_(number(0.5, x)).copysign_(x)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        margin = self.margin(x)
+        margin = self.quick_margin(x)
         return gated(margin, grad / margin)
 
 
@@ -102,12 +103,13 @@ class SafeAcosh(Bounded):
         return grad / branch(x > _HUGE, lambda x: x, lambda x: ((x - 1) * (x + 1)).sqrt(), x)
 
     def quick_value(self, x: Tensor) -> Tensor:
-        t = (x - 1).relu_()
-        return (t + 2).mul_(t).sqrt_().add_(t).log1p_()
+        t = (x - number(1, x)).relu_()
+        return (t + number(2, x)).mul_(t).sqrt_().add_(t).log1p_()
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        t = (x - 1).relu_()
-        root = (x + 1).mul_(t).sqrt_()
+        one = number(1, x)
+        t = (x - one).relu_()
+        root = (x + one).mul_(t).sqrt_()
         # Adding 0 times the root reports its overflow.
         return where_positive(t, (grad / root).add_(root, alpha=0))
 

@@ -12,6 +12,7 @@ from .._engine import check
 from .._engine.arithmetic import is_infinite, saturate
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, wide_dtype, widen
 from .._engine.operator import Operator
+from .._engine.quick import is_within
 
 # Stands for inf among widened float32 numbers: they vanish beside it, and its cube still fits.
 _INFINITY = 2.0**300
@@ -112,18 +113,25 @@ class VectorOperator(Operator):
     def quick_sum(self, x: Tensor) -> Tensor:
         return x.sum(self.dims, keepdim=True) if self.dims else x
 
-    def quick_squares(self, x: Tensor, at_zero: float = math.inf) -> Tensor:
-        """The sum of squares: `at_zero` for a zero vector, NaN where its square could be inexact.
+    def quick_squares(self, x: Tensor) -> Tensor:
+        """The sum of squares: inf for a zero vector, NaN where its square could be inexact.
 
-        Dividing by the default gives the 0 that a zero vector has for a gradient.
+        Dividing by inf gives the 0 that a zero vector has for a gradient.
         """
-        total = self.quick_sum(x * x)
-        least = math.sqrt(SMALLEST_NORMAL[x.dtype])
-        low, high = total.aminmax()
-        if low.item() >= least and high.item() <= 1 / least:
+        total, least = self.quick_sum(x * x), math.sqrt(SMALLEST_NORMAL[x.dtype])
+        if is_within(total, least, 1 / least):
             return total
         total.masked_fill_((total < least) | (total > 1 / least), math.nan)
-        return total.masked_fill_(self.quick_sum(x.abs()) == 0, at_zero)
+        return total.masked_fill_(self.quick_sum(x.abs()) == 0, math.inf)
+
+    def quick_length(self, x: Tensor) -> Tensor | None:
+        """The roots of `quick_squares`, if the norm is Euclidean."""
+        return self.quick_squares(x).sqrt_() if self.kind == "square" else None
+
+
+def zero_if_infinite(size: Tensor) -> Tensor:
+    """A copy of `quick_squares`, or of their roots, with 0 for a zero vector."""
+    return size.nan_to_num(math.nan, 0.0)
 
 
 def divided(x: Tensor, peak: Tensor) -> Tensor:

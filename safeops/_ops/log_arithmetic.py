@@ -20,7 +20,7 @@ from .._engine.primitives import (
     log1p_of_fraction,
     split_exp,
 )
-from .._engine.quick import distrust_below, where_positive
+from .._engine.quick import distrust_below, number, where_positive
 from .edges import LogarithmicPole, log_of_smallest
 from .sigmoids import times_sigmoid
 
@@ -71,7 +71,7 @@ class Log1mexp(LogarithmicPole):
         # Past the edge, `exp` and `log` would take their slow routes for nothing.
         x = x.clamp_max(0)
         rest = x.expm1().neg_()
-        lost = where_positive(rest - 0.5, (1 - rest).sub_(x.exp()).div_(rest))
+        lost = where_positive(rest - number(0.5, x), (number(1, x) - rest).sub_(x.exp()).div_(rest))
         return rest.log_().add_(lost)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ class Logdiffexp(Elementwise):
             return None
         # float64 has the digits that the plain formula cancels, unless exp(b - a) is near 0 or 1.
         wide = a.double()
-        rest = (b.double() - wide).exp_().neg_().add_(1)
+        rest = (b.double() - wide).exp_().neg_().add_(number(1, wide))
         result = distrust_below(rest.log(), rest, 2.0**-20).add_(wide).float()
         return distrust_below(result, result.abs(), 2.0**-20)
 
@@ -113,7 +113,7 @@ class Logdiffexp(Elementwise):
         if a.dtype is torch.float64:
             return (None,)
         gap = a.double() - b.double()
-        slope = distrust_below(gap.exp().sub_(1), gap, 2.0**-20).reciprocal_().float()
+        slope = distrust_below(gap.exp().sub_(number(1, gap)), gap, 2.0**-20).reciprocal_().float()
         return (distrust_below(slope, slope),)
 
     def quick_gradient(
@@ -148,7 +148,7 @@ class SafeLogaddexp(Elementwise):
             return None
         # float64 has the digits that the plain formula cancels, unless the result is tiny.
         larger = torch.maximum(a, b).double()
-        result = torch.minimum(a, b).double().sub_(larger).exp_().add_(1).log_()
+        result = torch.minimum(a, b).double().sub_(larger).exp_().add_(number(1, larger)).log_()
         result = result.add_(larger).float()
         return distrust_below(result, result.abs(), 2.0**-24)
 
@@ -164,7 +164,8 @@ class SafeLogaddexp(Elementwise):
     ) -> Tensor | None:
         if odds is None:
             return None
-        return grad / (1 + odds) if wrt else (odds / (1 + odds)).mul_(grad)
+        total = odds + number(1, odds)
+        return grad / total if wrt else torch.div(odds, total, out=total).mul_(grad)
 
 
 def log1mexp(input: Tensor, *, fill: float | None = None) -> Tensor:

@@ -13,7 +13,8 @@ from .._engine.arithmetic import freeze, is_nan, product
 from .._engine.call import run
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import log1p
-from .edges import LogarithmicPole, gap_below_one, gated, log_of_smallest
+from .._engine.quick import gated, number
+from .edges import LogarithmicPole, gap_below_one, log_of_smallest
 from .quotients import distrust_underflow, quick_quotient
 
 
@@ -60,6 +61,9 @@ class SafeLog1p(LogarithmicPole):
     def margin(self, x: Tensor) -> Tensor:
         return 1 + x
 
+    def quick_margin(self, x: Tensor) -> Tensor:
+        return number(1, x) + x
+
     def nearest_value(self, dtype: torch.dtype) -> float:
         return math.log(gap_below_one(dtype))
 
@@ -70,7 +74,7 @@ class SafeLog1p(LogarithmicPole):
         return grad / (1 + x)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        margin = 1 + x
+        margin = self.quick_margin(x)
         return gated(margin, grad / margin)
 
 
@@ -99,15 +103,23 @@ class SafeXlogy(Elementwise):
 
     def quick_log(self, y: Tensor) -> Tensor:
         nearest = self.logarithm.nearest_value(self.input_dtypes[1])
-        return gated(self.logarithm.margin(y), self.logarithm.inside(y), nearest)
+        return gated(self.logarithm.quick_margin(y), self.logarithm.inside(y), nearest)
 
     def quick_value(self, x: Tensor, y: Tensor) -> Tensor:
-        return x * self.quick_log(y)
+        log = self.quick_log(y)
+        self.remember(log, size=y.numel())
+        return x * log
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def quick_shared(self, x: Tensor, y: Tensor) -> tuple[None]:
+        """Only the first gradient needs the logarithm, so it computes one unless it has one."""
+        return (None,)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, log: Tensor | None
+    ) -> Tensor:
         if wrt == 0:
-            return grad * self.quick_log(y)
-        margin = self.logarithm.margin(y)
+            return grad * (self.quick_log(y) if log is None else log)
+        margin = self.logarithm.quick_margin(y)
         return gated(margin, quick_quotient(x, margin).mul_(grad))
 
 

@@ -13,7 +13,8 @@ from .._engine import check
 from .._engine.arithmetic import is_infinite, product
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, widen
-from .lengths import VectorOperator, nonzero, norm_options, quick_share
+from .._engine.quick import number
+from .lengths import VectorOperator, nonzero, norm_options, quick_share, zero_if_infinite
 
 
 class Norm(VectorOperator):
@@ -24,16 +25,16 @@ class Norm(VectorOperator):
     def is_flat(self, x: Tensor, total: Tensor) -> Tensor:
         return (x == 0) if self.kind == "sum" else total == 0
 
-    def quick_norm(self, x: Tensor) -> Tensor | None:
-        if self.kind == "square":
-            return self.quick_squares(x, at_zero=0.0).sqrt_()
+    def quick_norm(self, x: Tensor, norm: Tensor | None) -> Tensor | None:
+        if norm is not None:
+            return zero_if_infinite(norm)
         if self.kind == "sum":
             return self.quick_sum(x.abs())
         return self.amax(x.abs()) if self.kind == "max" else None
 
-    def quick_norm_gradient(self, grad: Tensor, x: Tensor) -> Tensor | None:
-        if self.kind == "square":
-            return x * quick_share(grad, self.quick_squares(x).sqrt_())
+    def quick_norm_gradient(self, grad: Tensor, x: Tensor, norm: Tensor | None) -> Tensor | None:
+        if norm is not None:
+            return x * quick_share(grad, norm)
         if self.kind == "power":
             return None
         size = x.abs()
@@ -60,16 +61,23 @@ class SafeNorm(Norm):
     def flat(self, wrt: int, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
         return self.is_flat(x, total)
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        return self.quick_norm(x)
+    def quick_shared(self, x: Tensor) -> tuple[Tensor | None]:
+        return (self.quick_length(x),)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
-        return self.quick_norm_gradient(grad, x)
+    def quick_value(self, x: Tensor) -> Tensor | None:
+        if (norm := self.quick_length(x)) is not None:
+            self.remember(norm, size=norm.numel())
+        return self.quick_norm(x, norm)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, norm: Tensor | None
+    ) -> Tensor | None:
+        return self.quick_norm_gradient(grad, x, norm)
 
 
 class SafeRms(VectorOperator):
     def size(self, x: Tensor) -> int:
-        return math.prod(x.shape[dim] for dim in self.dims)
+        return math.prod([x.shape[dim] for dim in self.dims])
 
     def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
         return self.measure(x)
@@ -87,11 +95,18 @@ class SafeRms(VectorOperator):
     def outside(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor | None:
         return None if self.size(x) else total == 0
 
-    def quick_value(self, x: Tensor) -> Tensor:
-        return self.quick_squares(x, at_zero=0.0).div_(self.size(x)).sqrt_()
+    def quick_shared(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.quick_squares(x), number(self.size(x), x)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return x * quick_share(grad, self.quick_squares(x).mul_(self.size(x)).sqrt_())
+    def quick_value(self, x: Tensor) -> Tensor:
+        total, size = self.quick_shared(x)
+        self.remember(total, size, size=total.numel())
+        return zero_if_infinite(total).div_(size).sqrt_()
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, total: Tensor, size: Tensor
+    ) -> Tensor:
+        return x * quick_share(grad, total.mul_(size).sqrt_())
 
 
 class SafeNormalize(VectorOperator):
@@ -126,19 +141,28 @@ class SafeNormalize(VectorOperator):
     def pole(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
         return total == 0
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        return x / self.quick_squares(x).sqrt_() if self.kind == "square" else None
+    def quick_shared(self, x: Tensor) -> tuple[Tensor | None]:
+        return (self.quick_length(x),)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
-        if self.kind != "square":
+    def quick_value(self, x: Tensor) -> Tensor | None:
+        if (norm := self.quick_length(x)) is None:
             return None
-        norm = self.quick_squares(x).sqrt_()
+        self.remember(norm, size=norm.numel())
+        return x / norm
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, norm: Tensor | None
+    ) -> Tensor | None:
+        if norm is None:
+            return None
         unit = x / norm
         return torch.addcmul(grad, unit, self.quick_sum(grad * unit), value=-1, out=unit).div_(norm)
 
 
 class Distance(Norm):
     """The base of norms of `x - y`, a difference that may itself overflow."""
+
+    antisymmetric = True
 
     def shrinkage(self, x: Tensor, y: Tensor) -> Tensor:
         """What each pair of vectors is multiplied by, so that their difference fits."""
@@ -175,18 +199,23 @@ class SafePairwiseDistance(Distance):
     def flat(self, wrt: int, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
         return self.is_flat(x - y, statistics[-1])
 
-    def quick_value(self, x: Tensor, y: Tensor) -> Tensor | None:
-        return None if self.kind == "power" else self.quick_norm(x - y)
-
     def quick_shared(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
-        return (x - y,)
+        gap = x - y
+        return gap, self.quick_length(gap)
+
+    def quick_value(self, x: Tensor, y: Tensor) -> Tensor | None:
+        if self.kind == "power":
+            return None
+        gap, norm = self.quick_shared(x, y)
+        self.remember(gap, norm, size=gap.numel())
+        return self.quick_norm(gap, norm)
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor | None:
-        gap = operands[-1]
+        gap, norm = operands[2:]
         if self.kind == "max" and not math.isfinite(gap.sum().item()):
             # Differences that overflow would tie.
             return None
-        return self.quick_norm_gradient(-grad if wrt else grad, gap)
+        return self.quick_norm_gradient(-grad if wrt else grad, gap, norm)
 
 
 def pair_rank(function: str, x1: Any, x2: Any) -> int:

@@ -14,8 +14,7 @@ from .._engine.compat import detach
 from .._engine.dtypes import SMALLEST_NORMAL, has_headroom, widen
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import atan2
-from .._engine.quick import distrust_below
-from .edges import gated
+from .._engine.quick import distrust_below, gated
 from .quotients import quick_quotient
 
 # (limit, scale): the square of a number beyond the limit, or below its reciprocal, needs the scale.

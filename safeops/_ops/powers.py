@@ -13,8 +13,7 @@ from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan, p
 from .._engine.call import run
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, widen
 from .._engine.elementwise import Elementwise
-from .._engine.quick import distrust_below, where_positive
-from .edges import gated
+from .._engine.quick import distrust_below, gated, where_positive
 from .quotients import distrust_underflow
 
 

@@ -10,8 +10,7 @@ from .._engine.arithmetic import product
 from .._engine.call import run
 from .._engine.dtypes import SMALLEST_NORMAL
 from .._engine.elementwise import Elementwise
-from .._engine.quick import distrust_below, where_positive
-from .edges import gated
+from .._engine.quick import distrust_below, gated, where_positive
 
 
 def distrust_underflow(result: Tensor, factor: Tensor, margin: int = 1) -> Tensor:

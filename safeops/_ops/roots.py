@@ -8,8 +8,8 @@ from torch import Tensor
 from .._engine import check
 from .._engine.call import run
 from .._engine.elementwise import Elementwise
-from .._engine.quick import where_positive
-from .edges import Bounded, gated
+from .._engine.quick import gated, number, where_positive
+from .edges import Bounded
 
 
 def root(x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ class SafeRsqrt(Bounded):
         return gated(x, x.rsqrt(), self.fill)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return gated(x, x.rsqrt().mul_(-0.5).mul_(grad).div_(x))
+        return gated(x, x.rsqrt().mul_(number(-0.5, x)).mul_(grad).div_(x))
 
 
 class Sqrt1pm1(Bounded):
@@ -84,10 +84,10 @@ class Sqrt1pm1(Bounded):
 
     def quick_value(self, x: Tensor) -> Tensor:
         x = x.clamp_min(-1)
-        return x.div_((1 + x).sqrt_().add_(1))
+        return x.div_((x + number(1, x)).sqrt_().add_(number(1, x)))
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        twice = (1 + x).relu_().sqrt_().mul_(2)
+        twice = (x + number(1, x)).relu_().sqrt_().mul_(number(2, x))
         return gated(twice, grad / twice)
 
 

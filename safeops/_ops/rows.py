@@ -14,7 +14,7 @@ from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.dtypes import LARGEST, widen
 from .._engine.operator import Operands, Operator
-from .._engine.quick import as_weights
+from .._engine.quick import as_gate, as_weights, number, where_positive
 
 
 class Rows:
@@ -60,13 +60,22 @@ class Rows:
         """torch's own pairwise sum, in x's dtype and never x itself."""
         return x.sum(self.op.dims, keepdim=True) if self.op.dims else x.clone()
 
+    def quick_amax(self, x: Tensor) -> Tensor:
+        return x.amax(self.op.dims, keepdim=True) if self.op.dims else x.clone()
+
     def quick_count(self, x: Tensor) -> Tensor:
-        """`count` in x's dtype, at the cost of the mask's size and not x's."""
-        kept = x.new_ones(()) if self.mask is None else as_weights(self.mask, x.dtype)
+        """`count` in x's dtype, at the cost of the mask's size and not x's. It may be 0-d."""
+        shape, dims = x.shape, self.op.dims
+        if self.mask is None:
+            return number(math.prod([shape[dim] for dim in dims]), x)
+        kept = as_weights(self.mask, x.dtype)
         kept = kept if kept.ndim else kept.expand([1] * x.ndim)
-        repeats = math.prod(x.shape[dim] for dim in self.op.dims if kept.shape[dim] == 1)
+        repeats = math.prod([shape[dim] for dim in dims if kept.shape[dim] == 1])
         count = self.quick_sum(kept)
         return count if repeats == 1 else count.mul_(repeats)
+
+    def quick_keep(self, x: Tensor) -> Tensor:
+        return x if self.mask is None else where_positive(as_gate(self.mask, x), x)
 
     def balanced(self, values: Tensor, probabilities: Tensor) -> Tensor:
         """Takes each row's sum off `values`, in place and in proportion to the probabilities.
@@ -77,15 +86,14 @@ class Rows:
         return values.addcmul_(probabilities, self.spread(self.quick_sum(values)), value=-1)
 
 
-def quick_ban(kept: Tensor, zeroed: Tensor) -> Tensor:
-    """Values that are 0 where `kept` is, with -inf there instead."""
-    return zeroed - kept.reciprocal().sub_(1)
-
-
 class RowOperator(Operator):
     """An operator on (input, mask) that reduces only through `rows`."""
 
     def rows(self, x: Tensor, mask: Any) -> Rows:
+        return Rows(self, mask)
+
+    def quick_rows(self, x: Tensor, mask: Any) -> Rows:
+        """`rows` for shortcuts, which may look at the mask."""
         return Rows(self, mask)
 
     def reach(self, wrt: int, size: Tensor, operands: Operands) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,78 +9,14 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.call import run
-from .._engine.compat import detach
 from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.operator import Operator, divided_sum
-from .._engine.quick import as_weights, distrust_below, where_positive
+from .._engine.operator import divided_sum
+from .._engine.quick import distrust_below, gated, number, where_positive
 from .extremes import MaskedAmax
-from .rows import RowOperator, Rows, is_distributed, one_axis
+from .groups import Segments, UnpaddedSegments
+from .rows import RowOperator, one_axis
 from .softmax import MaskedLogsumexp, MaskedSoftmax, log_fill
 from .variances import MaskedStd, spread_options
-
-
-class Segments(Rows):
-    """Groups along one axis. `index` has the input's rank, and size 1 along the other axes."""
-
-    def __init__(self, op: Operator, index: Tensor, count: int) -> None:
-        super().__init__(op, index >= 0)
-        self._dim, self._count = op.dims[0], count
-        # Padding goes to a bin of its own in front, so that too large an index is out of bounds.
-        self._bins = (index + 1).clamp_min(0)
-
-    def _empty_bins(self, x: Tensor, fill: float) -> Tensor:
-        shape = list(x.shape)
-        shape[self._dim] = self._count + 1
-        return x.new_full(shape, fill)
-
-    def _without_padding(self, bins: Tensor) -> Tensor:
-        return bins.narrow(self._dim, 1, self._count).clone()
-
-    def sum(self, x: Tensor) -> Tensor:
-        x = widen(x)
-        bins = self._empty_bins(x, 0).scatter_add(self._dim, self._bins.expand_as(x), x)
-        return self._without_padding(bins)
-
-    def amax(self, x: Tensor) -> Tensor:
-        x, index = detach(x), self._bins.expand_as(x)
-        if not is_distributed(x):
-            return self._scatter_amax(x, index)
-        # DTensor has no sharding rule for this scatter.
-        shards: Any = (x, index)
-        whole = self._scatter_amax(*(shard.full_tensor() for shard in shards))
-        result: Tensor = shards[0].from_local(whole, shards[0].device_mesh)
-        return result
-
-    def _scatter_amax(self, x: Tensor, index: Tensor) -> Tensor:
-        bins = self._empty_bins(x, -math.inf)
-        return self._without_padding(bins.scatter_reduce(self._dim, index, x, "amax"))
-
-    def count(self, x: Tensor) -> Tensor:
-        return self.sum(torch.ones_like(self._bins, dtype=x.dtype))
-
-    def spread(self, statistic: Tensor) -> Tensor:
-        shape = list(statistic.shape)
-        shape[self._dim] = 1
-        padded = torch.cat([statistic.new_zeros(shape), statistic], self._dim)
-        shape[self._dim] = self._bins.shape[self._dim]
-        return padded.gather(self._dim, self._bins.expand(shape))
-
-    def quick_sum(self, x: Tensor) -> Tensor:
-        # A scatter adds in sequence, which float32 can't afford.
-        return cast(self.sum(x), x.dtype)
-
-    def quick_count(self, x: Tensor) -> Tensor:
-        return cast(self.count(x), x.dtype)
-
-    def quick_masses(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """exp(x) and its sums, which are 1 for an empty group and NaN near the end of the range.
-
-        For float32 logits float64 seldom needs a shift, which would take a slow scatter.
-        """
-        assert self.mask is not None
-        masses = widen(where_positive(as_weights(self.mask, x.dtype), x)).exp_()
-        total = self.sum(masses).add_(self.count(x) == 0)
-        return masses, distrust_below(total, torch.minimum(total, total.reciprocal()), 1e-200)
 
 
 class Segmented(RowOperator):
@@ -94,8 +29,12 @@ class Segmented(RowOperator):
     def rows(self, x: Tensor, mask: Any) -> Segments:
         return Segments(self, mask, self.num_segments)
 
-    def has_quick_masses(self, x: Tensor) -> bool:
-        return has_headroom(x) and self.num_segments > 0
+    def quick_rows(self, x: Tensor, mask: Any) -> Segments:
+        kind = UnpaddedSegments if mask.min().item() >= 0 else Segments
+        return kind(self, mask, self.num_segments)
+
+    def has_shortcut(self) -> bool:
+        return self.num_segments > 0
 
 
 class SegmentMean(Segmented):
@@ -119,6 +58,20 @@ class SegmentMean(Segmented):
     def flat(self, wrt: int, *operands: Any) -> None:
         """`spread` has given padding its 0."""
 
+    def quick_shared(self, x: Tensor, index: Tensor) -> tuple[Segments, Tensor]:
+        rows = self.quick_rows(x, index)
+        return rows, rows.count(x)
+
+    def quick_value(self, x: Tensor, index: Tensor) -> Tensor:
+        rows, count = self.quick_shared(x, index)
+        self.remember(rows, count, size=max(index.numel(), count.numel()))
+        return gated(count, rows.sum(x).div_(count), self.fill)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, index: Tensor, rows: Segments, count: Tensor
+    ) -> Tensor:
+        return rows.spread(grad / cast(count, grad.dtype))
+
 
 # A dataclass takes its bases' fields last base first, so `num_segments` follows the options.
 class SegmentAmax(Segmented, MaskedAmax):
@@ -126,7 +79,38 @@ class SegmentAmax(Segmented, MaskedAmax):
 
 
 class SegmentStd(Segmented, MaskedStd):
+    """Scatters are slow, so where float64 has digits to spare the shortcut takes one pass."""
+
     num_segments: int
+
+    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
+        """The rows, their means, sums of squared deviations and divisors."""
+        if not has_headroom(x):
+            return super().quick_shared(x, mask)
+        rows, wide = self.quick_rows(x, mask), widen(x)
+        count, total = rows.count(x), rows.sum(wide)
+        raw, mean = rows.sum(wide.mul_(wide)), total / count
+        squares = torch.addcmul(raw, mean, total, value=-1)
+        # Each addition may have rounded by 2**-53 of the raw sum.
+        margin = torch.addcmul(squares, raw, count, value=-(2.0**-28), out=raw)
+        return rows, mean, distrust_below(squares, margin), count - number(self.correction, count)
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        if not has_headroom(x):
+            return super().quick_value(x, mask)
+        *_, squares, divisor = shared = self.quick_shared(x, mask)
+        self.remember(*shared, size=max(mask.numel(), squares.numel()))
+        return gated(divisor, (squares / divisor).sqrt_(), self.fill)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
+    ) -> Tensor | None:
+        if not has_headroom(x):
+            return super().quick_gradient(wrt, grad, x, mask, *shared)
+        rows, mean, squares, divisor = shared
+        slope = gated(divisor, squares.mul_(divisor).rsqrt_().mul_(grad))
+        result: Tensor = rows.quick_keep(widen(x).sub_(rows.spread(mean))).mul_(rows.spread(slope))
+        return result
 
 
 class SegmentLogsumexp(Segmented, MaskedLogsumexp):
@@ -134,40 +118,60 @@ class SegmentLogsumexp(Segmented, MaskedLogsumexp):
 
     num_segments: int
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        if not self.has_quick_masses(x):
-            return None
-        rows = self.rows(x, mask)
-        result, count = rows.quick_masses(x)[1].log_(), rows.count(x)
-        # A result near 0 has lost its tail.
-        distrust_below(result, where_positive(count, result.abs(), 1.0), 1e-8)
-        return where_positive(count, result, self.fill)
+    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
+        if not has_headroom(x):
+            return ()
+        rows = self.quick_rows(x, mask)
+        return rows, *rows.quick_masses(x)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        if not self.has_quick_masses(x):
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        if not (shared := self.quick_shared(x, mask)):
             return None
-        rows = self.rows(x, mask)
-        masses, total = rows.quick_masses(x)
-        return masses.mul_(rows.spread(grad / total))
+        _, _, total, count = shared
+        self.remember(*shared, size=max(x.numel(), total.numel()))
+        result = total.log()
+        # A result near 0 has lost its tail.
+        distrust_below(result, result.abs(), 1e-8)
+        return result if count is None else torch.where(count > 0, result, self.fill)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
+    ) -> Tensor | None:
+        if not shared:
+            return None
+        rows, masses, total, _ = shared
+        result: Tensor = masses.mul_(rows.spread(widen(grad).div_(total)))
+        return result
 
 
 class SegmentSoftmax(Segmented, MaskedSoftmax):
     counterpart = None
+    # A scatter adds in sequence, so the gradient needs its probabilities in float64.
+    holds_result = False
 
     num_segments: int
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        if not self.has_quick_masses(x):
-            return None
-        rows = self.rows(x, mask)
-        masses, total = rows.quick_masses(x)
-        return masses.mul_(rows.spread(total.reciprocal_()))
+    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
+        if not has_headroom(x):
+            return ()
+        rows = self.quick_rows(x, mask)
+        masses, total, _ = rows.quick_masses(x)
+        return rows, masses.mul_(rows.spread(total.reciprocal_()))
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        if (p := self.quick_value(x, mask)) is None:
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        shared = self.quick_shared(x, mask)
+        self.remember(*shared, size=x.numel())
+        # The engine rounds this to a narrower dtype, so the result is a copy.
+        return shared[1] if shared else None
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
+    ) -> Tensor | None:
+        if not shared:
             return None
-        rows = self.rows(x, mask)
-        return rows.balanced(rows.balanced(where_positive(p, widen(grad)).mul_(p), p), p)
+        rows, p = shared
+        result: Tensor = rows.balanced(rows.balanced(where_positive(p, widen(grad)).mul_(p), p), p)
+        return result
 
 
 def _segment_count(function: str, num_segments: int) -> int:

@@ -12,8 +12,8 @@ from .._engine.call import run
 from .._engine.dtypes import SMALLEST
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import SplitExp, log1p, log1p_of_fraction, split_exp
-from .._engine.quick import distrust_below
-from .edges import Bounded, gap_below_one, gated
+from .._engine.quick import distrust_below, gated, number
+from .edges import Bounded, gap_below_one
 
 
 def decay(x: Tensor, error: Tensor | None = None) -> SplitExp:
@@ -70,7 +70,7 @@ class StableLogsigmoid(Elementwise):
         return times_sigmoid(grad, x, mirrored=True)
 
     def quick_value(self, x: Tensor) -> Tensor:
-        return x.clamp_max(0).sub_(x.abs().neg_().exp_().log1p_())
+        return torch.nn.functional.logsigmoid(x)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return quick_times_sigmoid(grad, -x)
@@ -98,12 +98,11 @@ class SafeLogit(Bounded):
         return self.margin(x) <= 0
 
     def quick_value(self, x: Tensor) -> Tensor:
-        rest = 1 - x
-        lead = (x + x).sub_(1)
+        rest, lead = number(1, x) - x, number(-1, x).add(x, alpha=2)
         return lead.abs().div_(torch.minimum(x, rest, out=rest).relu_()).log1p_().copysign_(lead)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        margin = self.margin(x)
+        margin = (number(1, x) - x).mul_(x)
         return gated(margin, grad / margin)
 
 

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._engine import check
+from .._engine import check, compat
 from .._engine.dtypes import LARGEST
 from .._engine.operator import Operands
 from .._engine.quick import where_positive
-from .distribution import SUMMARY_SIZE, Distribution, QuickDistribution
+from .distribution import SUMMARY_SIZE, Distribution
+from .quick_distribution import QuickDistribution
 from .rows import RowOperator, converted, run_masked
 
 
@@ -33,11 +34,21 @@ class LogSpaceOperator(RowOperator):
         softmax = self.distribution(*operands)
         return softmax.is_empty() if self.reduces else softmax.each(softmax.is_empty()) > 0
 
+    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
+        return (QuickDistribution(self.quick_rows(x, mask), x),)
+
+    def quick_distribution(self, x: Tensor, mask: Any) -> QuickDistribution:
+        """For a `quick_value` that leaves its masses as they are."""
+        softmax = QuickDistribution(self.quick_rows(x, mask), x)
+        self.remember(softmax, size=x.numel())
+        return softmax
+
 
 class MaskedSoftmax(LogSpaceOperator):
     counterpart: ClassVar[str | None] = "softmax.int"
     reduces = False
     can_overflow = False
+    holds_result = True
 
     def value(self, *operands: Any) -> Tensor:
         softmax = self.distribution(*operands)
@@ -48,12 +59,18 @@ class MaskedSoftmax(LogSpaceOperator):
         return softmax.pull_probabilities(softmax.without_impossible(grad))
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        return QuickDistribution(self.rows(x, mask), x).probabilities()
+        return QuickDistribution(self.quick_rows(x, mask), x).probabilities()
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        softmax = QuickDistribution(self.rows(x, mask), x)
-        rows, p = softmax.rows, softmax.probabilities()
-        return rows.balanced(rows.balanced(softmax.without_impossible(grad).mul_(p), p), p)
+    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
+        held = self.held_result()
+        return (self.quick_value(x, mask) if held is None else held,)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, p: Tensor
+    ) -> Tensor | None:
+        rows = self.quick_rows(x, mask)
+        grad = rows.quick_keep(compat.zero_at_or_below(grad, x, -math.inf))
+        return rows.balanced(rows.balanced(grad.mul_(p), p), p)
 
 
 class MaskedLogSoftmax(LogSpaceOperator):
@@ -80,13 +97,15 @@ class MaskedLogSoftmax(LogSpaceOperator):
     def pole(self, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor | None:
         return self.rows(x, mask).dropped()
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
-        result = softmax.gap().sub_(softmax.log_total())
-        return result if mask is None else where_positive(softmax.kept, result, self.fill)
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        softmax = self.quick_distribution(x, mask)
+        log_total = softmax.relative()[1].relu_().log1p_()
+        result = softmax.gap().sub_(log_total)
+        return result if softmax.gate is None else where_positive(softmax.gate, result, self.fill)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        softmax = QuickDistribution(self.rows(x, mask), x)
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, softmax: QuickDistribution
+    ) -> Tensor:
         rows, p = softmax.rows, softmax.probabilities()
         return rows.balanced(rows.balanced(softmax.without_impossible(grad), p), p)
 
@@ -116,16 +135,17 @@ class MaskedLogsumexp(LogSpaceOperator):
     outside = pole
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        softmax = QuickDistribution(self.rows(x, mask), x, summarise=True)
-        result = softmax.log_total().add_(softmax.peak)
-        if softmax.summary.top.min().item() > 0:
+        softmax = self.quick_distribution(x, mask)
+        result = softmax.relative()[1].log1p_().add_(softmax.peak)
+        if softmax.is_plain:
             return result
-        result = where_positive(softmax.summary.top, result, -math.inf)
         return torch.where(softmax.rows.quick_count(x) > 0, result, self.fill)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        rows = self.rows(x, mask)
-        return QuickDistribution(rows, x).probabilities().mul_(rows.spread(grad))
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
+    ) -> Tensor | None:
+        softmax: QuickDistribution = shared[0]
+        return softmax.probabilities().mul_(grad)
 
 
 class SafeSoftmax(MaskedSoftmax):

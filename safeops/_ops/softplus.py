@@ -21,7 +21,7 @@ from .._engine.primitives import (
     polynomial,
     product_error,
 )
-from .._engine.quick import distrust_below
+from .._engine.quick import distrust_below, number
 from .edges import LogarithmicPole
 from .sigmoids import decay, quick_times_sigmoid, softplus, times_sigmoid
 
@@ -81,7 +81,7 @@ class StableSoftplus(Elementwise):
         return times_sigmoid(grad, z, product_error(x, self.head, self.tail))
 
     def quick_value(self, x: Tensor) -> Tensor | None:
-        return x.abs().neg_().exp_().log1p_().add_(x.relu()) if self.head is None else None
+        return torch.nn.functional.softplus(x, 1, _LINEAR_FROM) if self.head is None else None
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
         return quick_times_sigmoid(grad, x) if self.head is None else None
@@ -111,11 +111,12 @@ class LogSoftplus(Elementwise):
         if x.dtype is torch.float64:
             return None
         # float64 has the digits that the plain formula cancels at its root and in its lower tail.
-        return distrust_below(x.double().exp_().add_(1).log_().log_().float(), x, -16)
+        exp = x.double().exp_()
+        return distrust_below(exp.add_(number(1, exp)).log_().log_().float(), x, -16)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         exp = x.exp()
-        slope = (exp / (1 + exp)).div_(exp.log1p())
+        slope = (exp / (exp + number(1, x))).div_(exp.log1p())
         return distrust_below(slope, exp).mul_(grad)
 
 
@@ -135,7 +136,8 @@ class InverseSoftplus(LogarithmicPole):
     def quick_inside(self, x: Tensor) -> Tensor:
         if x.dtype is torch.float64:
             return self.inside(x)
-        return distrust_below(x.double().exp_().sub_(1).log_().float(), x, 2.0**-20)
+        exp = x.double().exp_()
+        return distrust_below(exp.sub_(number(1, exp)).log_().float(), x, 2.0**-20)
 
 
 def stable_softplus(input: Tensor, beta: float = 1.0) -> Tensor:

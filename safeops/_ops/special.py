@@ -12,7 +12,7 @@ from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import log1p, log1p_of_fraction, product_error, series, split_exp
-from .._engine.quick import distrust_below
+from .._engine.quick import distrust_below, is_within, number
 from .quotients import quick_quotient
 
 _LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
@@ -128,10 +128,20 @@ class LogI0(Elementwise):
         return self.short_of_the_tail(self.excess(x).log1p_(), x)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return self.short_of_the_tail(quick_quotient(x, self.denominator(x)).mul_(grad), x)
+        square, levels = x * x, _BESSEL_LEVELS[x.dtype]
+        # `denominator`, in half the calls.
+        divisor = torch.full_like(x, 2 * levels + 2)
+        for level in range(levels, 0, -1):
+            torch.addcdiv(number(2 * level, x), square, divisor, out=divisor)
+        return self.short_of_the_tail(quick_quotient(x, divisor).mul_(grad), x)
 
     def short_of_the_tail(self, result: Tensor, x: Tensor) -> Tensor:
-        return distrust_below(result, x.abs().neg_(), -_BESSEL_TAIL_FROM[x.dtype])
+        limit = _BESSEL_TAIL_FROM[x.dtype]
+        return (
+            result
+            if is_within(x, -limit, limit)
+            else result.masked_fill_(x.abs() > limit, math.nan)
+        )
 
 
 def stable_log_ndtr(input: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import keep_subnormals, series
-from .edges import WithinOne, gated
+from .._engine.quick import gated
+from .edges import WithinOne
 
 # The slope of sinc over x, as a function of x**2, for |x| <= 1/2.
 _sinc_slope = series(
@@ -30,7 +31,7 @@ class SafeAsin(WithinOne):
         return grad / self.margin(x).sqrt()
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        cosine = self.margin(x).relu_().sqrt_()
+        cosine = self.quick_margin(x).relu_().sqrt_()
         return gated(cosine, grad / cosine)
 
 

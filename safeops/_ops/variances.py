@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import product
 from .._engine.dtypes import cast, has_headroom, widen
+from .._engine.quick import number
 from .deviations import Deviations, QuickDeviations
 from .rows import RowOperator, run_masked
 
@@ -37,10 +38,27 @@ class SpreadOperator(RowOperator):
     def has_no_slope(self, deviations: Deviations) -> Tensor:
         return deviations.is_degenerate()
 
-    def quick_deviations(self, x: Tensor, mask: Any) -> QuickDeviations | None:
+    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
         if mask is not None and mask.is_floating_point():
-            return None
-        return QuickDeviations(self.rows(x, mask), x, self.correction)
+            return (None,)
+        return (QuickDeviations(self.quick_rows(x, mask), x, self.correction),)
+
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+        (quick,) = self.quick_shared(x, mask)
+        self.remember(quick, size=x.numel())
+        return None if quick is None else self.value_from(quick)
+
+    def quick_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, quick: QuickDeviations | None
+    ) -> Tensor | None:
+        return None if quick is None else self.gradient_from(quick, grad)
+
+    def value_from(self, quick: QuickDeviations) -> Tensor:
+        """The shortcut's value, which leaves `quick` as it is."""
+        raise NotImplementedError
+
+    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 class MaskedVar(SpreadOperator):
@@ -65,17 +83,12 @@ class MaskedVar(SpreadOperator):
         # Constant data is no edge here: its second derivative isn't 0.
         return deviations.is_undefined()
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        if (quick := self.quick_deviations(x, mask)) is None:
-            return None
-        return quick.where_defined(quick.variance, self.fill)
+    def value_from(self, quick: QuickDeviations) -> Tensor:
+        return quick.where_defined(quick.variance.clone(), self.fill)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        if (quick := self.quick_deviations(x, mask)) is None:
-            return None
+    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
         # 2 / divisor, and NaN where the variance is.
-        slope = quick.variance.mul_(0).add_(2).div_(quick.divisor)
-        return quick.times(slope, grad)
+        return quick.times(number(2, grad).add(quick.variance, alpha=0).div_(quick.divisor), grad)
 
 
 class MaskedStd(SpreadOperator):
@@ -96,16 +109,11 @@ class MaskedStd(SpreadOperator):
     def pole(self, *operands: Any) -> Tensor:
         return self.deviations(*operands).is_undefined()
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        if (quick := self.quick_deviations(x, mask)) is None:
-            return None
-        return quick.where_defined(quick.variance.sqrt_(), self.fill)
+    def value_from(self, quick: QuickDeviations) -> Tensor:
+        return quick.where_defined(quick.variance.sqrt(), self.fill)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        if (quick := self.quick_deviations(x, mask)) is None:
-            return None
-        slope = quick.variance.rsqrt_().div_(quick.divisor)
-        return quick.times(slope, grad)
+    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
+        return quick.times(quick.variance.rsqrt_().div_(quick.divisor), grad)
 
 
 class MaskedStandardize(SpreadOperator):
@@ -134,14 +142,10 @@ class MaskedStandardize(SpreadOperator):
     def outside(self, *operands: Any) -> Tensor:
         return self.deviations(*operands).is_degenerate()
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        if (quick := self.quick_deviations(x, mask)) is None:
-            return None
-        return quick.values.mul_(quick.where_defined(quick.variance.rsqrt_()))
+    def value_from(self, quick: QuickDeviations) -> Tensor:
+        return quick.values * quick.where_defined(quick.variance.rsqrt())
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any) -> Tensor | None:
-        if (quick := self.quick_deviations(x, mask)) is None:
-            return None
+    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
         inverse = quick.where_defined(quick.variance.rsqrt_())
         grad, scores = quick.keep(grad), quick.values.mul_(inverse)
         through_mean = quick.rows.quick_sum(grad).div_(quick.count)

@@ -1,0 +1,59 @@
+"""The softmax of each row for shortcuts: masses in the logits' own dtype, seldom shifted."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from .._engine import compat
+from .._engine.dtypes import LARGEST, SMALLEST_NORMAL
+from .._engine.quick import as_gate, banned, is_within, number, where_positive
+from .distribution import ROOM, exact_shift
+from .rows import Rows
+
+# With peaks below `ROOM`, fewer masses than this can't overflow their sum.
+_SHORT = 2**20
+
+
+class QuickDistribution:
+    """`masses` is the caller's to change. A row that holds +inf comes out NaN."""
+
+    def __init__(self, rows: Rows, x: Tensor) -> None:
+        self.rows = rows
+        self.gate = gate = None if rows.mask is None else as_gate(rows.mask, x)
+        self.logits = x if gate is None else banned(gate, x)
+        self.peak = rows.quick_amax(self.logits)
+        self.is_plain = is_within(self.peak, -0.99, ROOM[x.dtype])
+        exponent = self.logits
+        if not self.is_plain:
+            exponent = exponent - exact_shift(self.peak.clamp_min_(-LARGEST[x.dtype]))
+        if gate is None or not gate.is_floating_point():
+            self.masses = exponent.exp()
+        else:
+            # torch's exp is several times slower at -inf.
+            self.masses = where_positive(gate, exponent).exp_().mul_(gate)
+
+    def relative(self) -> tuple[Tensor, Tensor]:
+        """The masses over the largest of their row, and by how much their sum is above 1."""
+        rows, largest = self.rows, self.rows.quick_amax(self.masses)
+        if not self.is_plain:
+            largest.clamp_min_(SMALLEST_NORMAL[largest.dtype])
+        masses = self.masses / largest
+        # Those at the peak are exactly 1, and have no fraction.
+        rest = rows.quick_sum(masses.frac())
+        return masses, rows.quick_sum(masses).sub_(rest).round_().sub_(number(1, rest)).add_(rest)
+
+    def probabilities(self) -> Tensor:
+        """Takes the place of `masses`."""
+        total = self.rows.quick_sum(self.masses)
+        if not self.is_plain or self.masses.numel() >= _SHORT:
+            # A total that overflows must not turn its row into finite zeros.
+            total.clamp_min_(SMALLEST_NORMAL[total.dtype]).add_(total, alpha=0)
+        return self.masses.div_(total)
+
+    def gap(self) -> Tensor:
+        return self.logits - self.peak
+
+    def without_impossible(self, grad: Tensor) -> Tensor:
+        return compat.zero_at_or_below(grad, self.logits, -math.inf)
