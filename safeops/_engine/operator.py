@@ -113,10 +113,11 @@ class Operator:
         """Whether the result has elements if the operands have, so that a shortcut can look."""
         return True
 
-    def remember(self, *shared: Any, size: int) -> None:
+    def remember(self, *shared: Any, size: int = 0) -> None:
         """For `quick_value`: spares backward `quick_shared`, which would give these very numbers.
 
-        `size` counts the elements of their largest tensor. None of them may become the result.
+        None of them may become the result. `size` counts the elements of their largest tensor, and
+        may be left out for statistics of rows, which a kernel would keep too.
         """
         if size <= _WORTH_REMEMBERING:
             self.remembered = shared

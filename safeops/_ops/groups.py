@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._engine.compat import detach
-from .._engine.dtypes import cast, wide_dtype, widen
+from .._engine.dtypes import SMALLEST_NORMAL, cast, wide_dtype, widen
 from .._engine.operator import Operator
-from .._engine.quick import distrust_below, is_within, quick_exp_
+from .distribution import UNDERFLOW
 from .rows import Rows, is_distributed
 
-# A float64 sum of masses between this and its reciprocal has kept all that float32 can show.
-_LEAST_TOTAL = 1e-200
+# Divided by a total below this, a subnormal mass shows the digits that it has lost.
+_LIGHT = 0.25
+# So many elements are widened at a time, which keeps the copy in the cache.
+_PART = 2**16
 
 
 class Segments(Rows):
@@ -42,11 +46,11 @@ class Segments(Rows):
     single = sum
 
     def amax(self, x: Tensor) -> Tensor:
-        x = detach(x)
+        x, index = detach(x), self._bins.expand_as(x)
         if not is_distributed(x):
-            return self.quick_amax(x)
+            return self._scatter_amax(x, index)
         # DTensor has no sharding rule for this scatter.
-        shards: Any = (x, self._bins.expand_as(x))
+        shards: Any = (x, index)
         whole = self._scatter_amax(*(shard.full_tensor() for shard in shards))
         result: Tensor = shards[0].from_local(whole, shards[0].device_mesh)
         return result
@@ -68,6 +72,46 @@ class Segments(Rows):
         shape[self._dim] = self._bins.shape[self._dim]
         return bins.gather(self._dim, self._bins.expand(shape))
 
+
+class QuickSegments(Segments):
+    """For shortcuts. Without a negative index it needs no mask and no bin for padding."""
+
+    def __init__(self, op: Operator, index: Tensor, count: int) -> None:
+        if index.min().item() < 0:
+            super().__init__(op, index, count)
+        else:
+            self.op, self.mask = op, None
+            self._dim, self._bins, self._bin_count = op.dims[0], index, count
+
+    def _without_padding(self, bins: Tensor) -> Tensor:
+        return bins if self.mask is None else super()._without_padding(bins)
+
+    def sum(self, x: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`change` makes the terms of a widened part of x, in place."""
+        shape = list(x.shape)
+        shape[self._dim] = self._bin_count
+        total = x.new_zeros(shape, dtype=torch.float64)
+        for bins, index, part in self._parts(total, self._bins.expand_as(x), x):
+            terms = widen(part)
+            bins.scatter_add_(self._dim, index, terms if change is None else change(terms))
+        return self._without_padding(total)
+
+    def _parts(self, bins: Tensor, index: Tensor, x: Tensor) -> Iterable[tuple[Tensor, ...]]:
+        if x.numel() <= _PART:
+            return ((bins, index, x),)
+        step = max(1, _PART * x.shape[0] // x.numel())
+        targets = itertools.repeat(bins) if self._dim == -x.ndim else bins.split(step)
+        return zip(targets, index.split(step), x.split(step), strict=False)
+
+    def spread(self, statistic: Tensor) -> Tensor:
+        return self._gather(statistic) if self.mask is None else super().spread(statistic)
+
+    def _gather(self, bins: Tensor) -> Tensor:
+        # Under `vmap` each sample has an index of its own. Selecting float64s is slow.
+        if self._bins.numel() > self._bins.shape[self._dim] or bins.dtype is torch.float64:
+            return super()._gather(bins)
+        return bins.index_select(self._dim, self._bins.view(-1))
+
     def quick_sum(self, x: Tensor) -> Tensor:
         # A scatter adds in sequence, which float32 can't afford.
         return cast(self.sum(x), x.dtype)
@@ -78,33 +122,19 @@ class Segments(Rows):
     def quick_count(self, x: Tensor) -> Tensor:
         return cast(self.count(x), x.dtype)
 
-    def quick_masses(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """exp(x) in float64, its sums, and the counts if a group may be empty.
+    def spread_narrowed(self, factor: Tensor) -> Tensor:
+        """A float64 factor per group, spread as float32, and NaN where that loses its digits."""
+        narrow, size, least = factor.float(), factor.abs(), SMALLEST_NORMAL[torch.float32]
+        if not size.min().item() >= least:
+            narrow.masked_fill_((size < least) & (size > 0), math.nan)
+        return self.spread(narrow)
 
-        A sum is NaN near the ends of the range. For float32 logits it is seldom there, and a shift
-        would take a slow scatter.
-        """
-        masses = quick_exp_(widen(self.quick_keep(x)))
-        total = self.sum(masses)
-        if is_within(total, _LEAST_TOTAL, 1 / _LEAST_TOTAL):
-            return masses, total, None
-        margin = torch.minimum(total, total.reciprocal())
-        return masses, distrust_below(total, margin, _LEAST_TOTAL), self.count(x)
-
-
-class UnpaddedSegments(Segments):
-    """For shortcuts that have seen no negative index, and so need no mask and no extra bin."""
-
-    def __init__(self, op: Operator, index: Tensor, count: int) -> None:
-        self.op, self.mask = op, None
-        self._dim, self._bins, self._bin_count = op.dims[0], index, count
-
-    def _without_padding(self, bins: Tensor) -> Tensor:
-        return bins
-
-    def sum(self, x: Tensor) -> Tensor:
-        x = widen(x)
-        return self._empty_bins(x, 0).scatter_add_(self._dim, self._bins.expand_as(x), x)
-
-    def spread(self, statistic: Tensor) -> Tensor:
-        return self._gather(statistic)
+    def checked_masses(self, masses: Tensor, x: Tensor, total: Tensor) -> Tensor:
+        """`masses`, which is exp(x), with NaN where a small total magnifies their underflow."""
+        least = SMALLEST_NORMAL[x.dtype]
+        if masses.min().item() >= least or total.min().item() >= _LIGHT:
+            return masses
+        lost = (
+            (masses < least) & (x > -2 * UNDERFLOW) & (self.spread(cast(total, x.dtype)) < _LIGHT)
+        )
+        return masses.masked_fill_(lost, math.nan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,12 +12,16 @@ from .._engine import check
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.operator import divided_sum
-from .._engine.quick import distrust_below, gated, number, where_positive
+from .._engine.quick import distrust_below, gated, is_within, number, quick_exp_
 from .extremes import MaskedAmax
-from .groups import Segments, UnpaddedSegments
+from .groups import QuickSegments, Segments
 from .rows import RowOperator, one_axis
 from .softmax import MaskedLogsumexp, MaskedSoftmax, log_fill
 from .variances import MaskedStd, spread_options
+
+# Below this, the deviations would be subnormal in float32.
+_LEAST_SQUARES = 2.0**-180
+_LEAST_LOG, _LARGEST_LOG = 1e-8, 460.0
 
 
 class Segmented(RowOperator):
@@ -29,9 +34,8 @@ class Segmented(RowOperator):
     def rows(self, x: Tensor, mask: Any) -> Segments:
         return Segments(self, mask, self.num_segments)
 
-    def quick_rows(self, x: Tensor, mask: Any) -> Segments:
-        kind = UnpaddedSegments if mask.min().item() >= 0 else Segments
-        return kind(self, mask, self.num_segments)
+    def quick_rows(self, x: Tensor, mask: Any) -> QuickSegments:
+        return QuickSegments(self, mask, self.num_segments)
 
     def has_shortcut(self) -> bool:
         return self.num_segments > 0
@@ -64,7 +68,7 @@ class SegmentMean(Segmented):
 
     def quick_value(self, x: Tensor, index: Tensor) -> Tensor:
         rows, count = self.quick_shared(x, index)
-        self.remember(rows, count, size=max(index.numel(), count.numel()))
+        self.remember(rows, count)
         return gated(count, rows.sum(x).div_(count), self.fill)
 
     def quick_gradient(
@@ -87,19 +91,20 @@ class SegmentStd(Segmented, MaskedStd):
         """The rows, their means, sums of squared deviations and divisors."""
         if not has_headroom(x):
             return super().quick_shared(x, mask)
-        rows, wide = self.quick_rows(x, mask), widen(x)
-        count, total = rows.count(x), rows.sum(wide)
-        raw, mean = rows.sum(wide.mul_(wide)), total / count
+        rows = self.quick_rows(x, mask)
+        count, total = rows.count(x), rows.sum(x)
+        raw, mean = rows.sum(x, lambda wide: wide.mul_(wide)), total / count
         squares = torch.addcmul(raw, mean, total, value=-1)
         # Each addition may have rounded by 2**-53 of the raw sum.
         margin = torch.addcmul(squares, raw, count, value=-(2.0**-28), out=raw)
-        return rows, mean, distrust_below(squares, margin), count - number(self.correction, count)
+        distrust_below(squares, margin, _LEAST_SQUARES)
+        return rows, mean, squares, count - number(self.correction, count)
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         if not has_headroom(x):
             return super().quick_value(x, mask)
         *_, squares, divisor = shared = self.quick_shared(x, mask)
-        self.remember(*shared, size=max(mask.numel(), squares.numel()))
+        self.remember(*shared)
         return gated(divisor, (squares / divisor).sqrt_(), self.fill)
 
     def quick_gradient(
@@ -109,7 +114,9 @@ class SegmentStd(Segmented, MaskedStd):
             return super().quick_gradient(wrt, grad, x, mask, *shared)
         rows, mean, squares, divisor = shared
         slope = gated(divisor, squares.mul_(divisor).rsqrt_().mul_(grad))
-        result: Tensor = rows.quick_keep(widen(x).sub_(rows.spread(mean))).mul_(rows.spread(slope))
+        rounded = mean.float()
+        deviations = (x - rows.spread(rounded)).sub_(rows.spread(mean.sub_(rounded).float()))
+        result: Tensor = rows.quick_keep(deviations).mul_(rows.spread_narrowed(slope))
         return result
 
 
@@ -119,59 +126,48 @@ class SegmentLogsumexp(Segmented, MaskedLogsumexp):
     num_segments: int
 
     def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
+        """The rows and their sums of exp(x), for which float64 needs no slow maximum."""
         if not has_headroom(x):
             return ()
         rows = self.quick_rows(x, mask)
-        return rows, *rows.quick_masses(x)
+        return rows, rows.sum(x, quick_exp_)
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         if not (shared := self.quick_shared(x, mask)):
             return None
-        _, _, total, count = shared
-        self.remember(*shared, size=max(x.numel(), total.numel()))
-        result = total.log()
-        # A result near 0 has lost its tail.
-        distrust_below(result, result.abs(), 1e-8)
-        return result if count is None else torch.where(count > 0, result, self.fill)
+        self.remember(*shared)
+        rows, total = shared
+        result: Tensor = total.log()
+        # A result near 0 has lost its tail, and one far below it the digits of its terms.
+        size = result.abs()
+        if is_within(size, _LEAST_LOG, _LARGEST_LOG):
+            return result
+        result.masked_fill_((size < _LEAST_LOG) | (size > _LARGEST_LOG), math.nan)
+        return torch.where(rows.count(x) > 0, result, self.fill)
 
     def quick_gradient(
         self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
     ) -> Tensor | None:
         if not shared:
             return None
-        rows, masses, total, _ = shared
-        result: Tensor = masses.mul_(rows.spread(widen(grad).div_(total)))
+        rows, total = shared
+        # A total that overflows must not turn its group into finite zeros.
+        share = rows.spread_narrowed(widen(grad).div_(total).add_(total, alpha=0))
+        result: Tensor = rows.quick_keep(rows.checked_masses(x.exp(), x, total).mul_(share))
         return result
 
 
 class SegmentSoftmax(Segmented, MaskedSoftmax):
     counterpart = None
-    # A scatter adds in sequence, so the gradient needs its probabilities in float64.
-    holds_result = False
 
     num_segments: int
 
-    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        if not has_headroom(x):
-            return ()
-        rows = self.quick_rows(x, mask)
-        masses, total, _ = rows.quick_masses(x)
-        return rows, masses.mul_(rows.spread(total.reciprocal_()))
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        shared = self.quick_shared(x, mask)
-        self.remember(*shared, size=x.numel())
-        # The engine rounds this to a narrower dtype, so the result is a copy.
-        return shared[1] if shared else None
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
-    ) -> Tensor | None:
-        if not shared:
-            return None
-        rows, p = shared
-        result: Tensor = rows.balanced(rows.balanced(where_positive(p, widen(grad)).mul_(p), p), p)
-        return result
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
+        rows, masses = self.quick_rows(x, mask), x.exp()
+        total = rows.quick_sum(masses)
+        # A total that overflows must not turn its group into finite zeros.
+        divisor = rows.spread(total.add_(total, alpha=0))
+        return rows.quick_keep(rows.checked_masses(masses, x, total).div_(divisor))
 
 
 def _segment_count(function: str, num_segments: int) -> int:

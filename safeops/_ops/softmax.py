@@ -58,16 +58,14 @@ class MaskedSoftmax(LogSpaceOperator):
         softmax = self.distribution(*operands)
         return softmax.pull_probabilities(softmax.without_impossible(grad))
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
+    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
         return QuickDistribution(self.quick_rows(x, mask), x).probabilities()
 
     def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
         held = self.held_result()
         return (self.quick_value(x, mask) if held is None else held,)
 
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, p: Tensor
-    ) -> Tensor | None:
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any, p: Tensor) -> Tensor:
         rows = self.quick_rows(x, mask)
         grad = rows.quick_keep(compat.zero_at_or_below(grad, x, -math.inf))
         return rows.balanced(rows.balanced(grad.mul_(p), p), p)
