@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from . import careful, compat
-from .hoisting import hoist_row_values
+from .hoisting import hoist_into_one_loop, hoist_row_values
 from .layout import Extent, Form
 from .operator import Operator
 
@@ -152,14 +152,23 @@ def _compile(op: Operator, request: Request) -> Kernel:
     }
     run, results = compat.compile_with_inductor(
         functools.partial(_formulas, op, request, numbers, forms),
-        # On a GPU each stored value would cost a launch.
-        hoist_row_values if request.device.type == "cpu" else lambda graph: None,
+        functools.partial(_arrange_loops, op, request),
         examples,
         hints,
         options,
         cache_tag=f"safeops {hints}",
     )
     return Kernel(run, tuple(map(_form_of, results)))
+
+
+def _arrange_loops(op: Operator, request: Request, graph: torch.fx.GraphModule) -> None:
+    # On a GPU each stored value would cost a launch.
+    if request.device.type != "cpu":
+        return
+    if op.is_memory_bound and op.rank == 2 and op.dims == (-1,):
+        hoist_into_one_loop(graph)
+    else:
+        hoist_row_values(graph)
 
 
 def _formulas(

@@ -6,8 +6,11 @@ out again, since the loop's stores might change what it reads. A stored value is
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from . import compat
 
@@ -24,11 +27,10 @@ def hoist_row_values(module: GraphModule) -> None:
     graph = module.graph
     costs: dict[Node, int] = {}
     for node in list(graph.nodes):
-        name = getattr(node.target, "__name__", "").partition(".")[0]
-        if node.op != "call_function" or name in _ALREADY_STORED or (loops := _loops(node)) < 0:
+        if not _is_inlined(node) or (loops := _loops(node)) < 0:
             continue
         inlined = sum(costs.get(x, 0) for x in node.all_input_nodes if _loops(x) == loops)
-        costs[node] = inlined + _COSTS.get(name, 1)
+        costs[node] = inlined + _COSTS.get(_name(node), 1)
         larger = [user for user in node.users if _loops(user) > loops]
         if larger and costs[node] >= _WORTH_STORING:
             with graph.inserting_after(node):
@@ -37,6 +39,43 @@ def hoist_row_values(module: GraphModule) -> None:
             for user in larger:
                 user.replace_input_with(node, stored)
     module.recompile()
+
+
+def hoist_into_one_loop(module: GraphModule) -> None:
+    """`hoist_row_values` for a matrix, so that all passes over a row find it in the cache.
+
+    Inductor joins the loops over the rows only if none of them is vectorised.
+    """
+    hoist_row_values(module)
+    graph, store = module.graph, compat.store_op()
+    for user in [node for node in graph.nodes if node.op == "output" or node.target is store]:
+        for node in user.all_input_nodes:
+            if _is_inlined(node) and _loops(node) == 1 and node.meta["val"].is_floating_point():
+                with graph.inserting_before(user):
+                    user.replace_input_with(node, _unvectorised(node))
+    module.recompile()
+
+
+def _unvectorised(node: Node) -> Node:
+    """The same value by way of int16, which has no vector code: 1 comes off only a NaN."""
+    value, convert = node.meta["val"], torch.ops.prims.convert_element_type.default
+
+    def call(target: Any, *arguments: Any) -> Node:
+        result = node.graph.call_function(target, arguments)
+        with value.fake_mode:
+            result.meta["val"] = target(*map_arg(arguments, lambda x: x.meta["val"]))
+        return result
+
+    is_nan = call(convert, call(torch.ops.aten.ne.Tensor, node, node), torch.int16)
+    return call(torch.ops.aten.sub.Tensor, node, call(convert, is_nan, value.dtype))
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _is_inlined(node: Node) -> bool:
+    return node.op == "call_function" and _name(node) not in _ALREADY_STORED
 
 
 def _loops(node: Node) -> int:

@@ -50,6 +50,8 @@ class Operator:
     fusable: ClassVar[bool] = True
     #: False spares a kernel the saturation, where every value fits and no slope is above 1.
     can_overflow: ClassVar[bool] = True
+    #: Whether a CPU kernel makes so many passes that it had better finish one row before the next.
+    is_memory_bound: ClassVar[bool] = False
     #: Whether the second input's gradient is minus the first's, which spares the shortcut one.
     antisymmetric: ClassVar[bool] = False
     #: Whether the shortcut's gradient can use the result, which `held_result` then gives it.

@@ -55,14 +55,15 @@ class SoftmaxEntropy(LogSpaceOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor:
         softmax = self.quick_distribution(x, mask)
-        masses, excess = softmax.relative()
-        gaps = softmax.rows.quick_sum(masses.mul_(softmax.gap().clamp_min_(-UNDERFLOW)))
+        excess = softmax.excess()
+        gaps = softmax.rows.quick_sum(softmax.gap().clamp_min_(-UNDERFLOW).mul_(softmax.masses))
         total = excess.relu_() + number(1, x)
         return excess.log1p_().addcdiv_(gaps, total, value=-1)
 
     def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, softmax: QuickDistribution
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None
     ) -> Tensor:
+        softmax = QuickDistribution(self.quick_rows(x, mask), x, peak)
         p = softmax.probabilities()
         return softmax.rows.balanced(softmax.gap().clamp_min_(-UNDERFLOW).mul_(p), p).mul_(-grad)
 

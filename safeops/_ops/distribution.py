@@ -29,7 +29,8 @@ class Summary(NamedTuple):
     #: exp(x - peak) is exp(x - shift) * rescale.
     shift: Tensor
     rescale: Tensor
-    #: The mass at the peak, and below it. Added up, a small rest would lose its digits.
+    #: The mass of a logit that is alone at the peak, or 0, and that of the others. Added up, a
+    #: small rest would lose its digits.
     top: Tensor
     rest: Tensor
 
@@ -59,10 +60,16 @@ class Distribution:
         peak = self.rows.amax(self.logits).clamp_min(-LARGEST[self.logits.dtype])
         shift = exact_shift(peak)
         rescale = torch.where(shift == peak, 0, shift - peak).exp()
-        self.summary = Summary(peak, shift, rescale, peak, peak)
-        mass, at_peak = self.mass(), self.logits == self.rows.spread(peak)
-        top, rest = torch.where(at_peak, mass, 0), torch.where(at_peak, 0, mass)
-        return Summary(peak, shift, rescale, self.rows.sum(top), self.rows.sum(rest))
+        at_peak = torch.where(
+            self.logits == self.rows.spread(peak), torch.ones_like(self.logits), 0
+        )
+        # Only whether this count is 1 matters, so it may round.
+        top = cast(self.rows.single(at_peak) == 1, peak.dtype)
+        self.summary = Summary(peak, shift, rescale, top, top)
+        if compat.is_differentiated():
+            return Summary(peak, shift, rescale, *self._split_sum(self.mass()))
+        rest = self.rows.sum(torch.where(self._leads(), 0, self.mass()))
+        return Summary(peak, shift, rescale, top, rest)
 
     def _split_sum(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x at the logit that leads, or 0 without one, and the sum of the others."""
@@ -72,7 +79,7 @@ class Distribution:
 
     def _leads(self) -> Tensor:
         """Where a logit is alone at the peak. Only there can 1 - p cancel."""
-        lone_peak = torch.where(self.summary.top < 1.5, self.summary.peak, math.nan)
+        lone_peak = torch.where(self.summary.top > 0.5, self.summary.peak, math.nan)
         return self.logits == self.rows.spread(lone_peak)
 
     def each(self, statistic: Tensor) -> Tensor:

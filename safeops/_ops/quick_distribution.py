@@ -19,11 +19,11 @@ _SHORT = 2**20
 class QuickDistribution:
     """`masses` is the caller's to change. A row that holds +inf comes out NaN."""
 
-    def __init__(self, rows: Rows, x: Tensor) -> None:
+    def __init__(self, rows: Rows, x: Tensor, peak: Tensor | None = None) -> None:
         self.rows = rows
         self.gate = gate = None if rows.mask is None else as_gate(rows.mask, x)
         self.logits = x if gate is None else banned(gate, x)
-        self.peak = rows.quick_amax(self.logits)
+        self.peak = rows.quick_amax(self.logits) if peak is None else peak
         self.is_plain = is_within(self.peak, -0.99, ROOM[x.dtype])
         exponent = self.logits
         if not self.is_plain:
@@ -34,15 +34,14 @@ class QuickDistribution:
             # torch's exp is several times slower at -inf.
             self.masses = where_positive(gate, exponent).exp_().mul_(gate)
 
-    def relative(self) -> tuple[Tensor, Tensor]:
-        """The masses over the largest of their row, and by how much their sum is above 1."""
+    def excess(self) -> Tensor:
+        """Divides `masses` by the largest of their row, and gives their sum less 1."""
         rows, largest = self.rows, self.rows.quick_amax(self.masses)
         if not self.is_plain:
             largest.clamp_min_(SMALLEST_NORMAL[largest.dtype])
-        masses = self.masses / largest
-        # Those at the peak are exactly 1, and have no fraction.
-        rest = rows.quick_sum(masses.frac())
-        return masses, rows.quick_sum(masses).sub_(rest).round_().sub_(number(1, rest)).add_(rest)
+        # Those at the peak are now exactly 1, and have no fraction.
+        rest = rows.quick_sum(self.masses.div_(largest).frac())
+        return rows.quick_sum(self.masses).sub_(rest).round_().sub_(number(1, rest)).add_(rest)
 
     def probabilities(self) -> Tensor:
         """Takes the place of `masses`."""

@@ -35,12 +35,12 @@ class LogSpaceOperator(RowOperator):
         return softmax.is_empty() if self.reduces else softmax.each(softmax.is_empty()) > 0
 
     def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        return (QuickDistribution(self.quick_rows(x, mask), x),)
+        """In place of the peaks that `quick_distribution` remembers."""
+        return (None,)
 
     def quick_distribution(self, x: Tensor, mask: Any) -> QuickDistribution:
-        """For a `quick_value` that leaves its masses as they are."""
         softmax = QuickDistribution(self.quick_rows(x, mask), x)
-        self.remember(softmax, size=x.numel())
+        self.remember(softmax.peak)
         return softmax
 
 
@@ -48,7 +48,7 @@ class MaskedSoftmax(LogSpaceOperator):
     counterpart: ClassVar[str | None] = "softmax.int"
     reduces = False
     can_overflow = False
-    holds_result = True
+    holds_result = is_memory_bound = True
 
     def value(self, *operands: Any) -> Tensor:
         softmax = self.distribution(*operands)
@@ -74,6 +74,7 @@ class MaskedSoftmax(LogSpaceOperator):
 class MaskedLogSoftmax(LogSpaceOperator):
     counterpart = "log_softmax.int"
     reduces = False
+    is_memory_bound = True
 
     fill: float
 
@@ -97,13 +98,14 @@ class MaskedLogSoftmax(LogSpaceOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor:
         softmax = self.quick_distribution(x, mask)
-        log_total = softmax.relative()[1].relu_().log1p_()
+        log_total = softmax.excess().relu_().log1p_()
         result = softmax.gap().sub_(log_total)
         return result if softmax.gate is None else where_positive(softmax.gate, result, self.fill)
 
     def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, softmax: QuickDistribution
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None
     ) -> Tensor:
+        softmax = QuickDistribution(self.quick_rows(x, mask), x, peak)
         rows, p = softmax.rows, softmax.probabilities()
         return rows.balanced(rows.balanced(softmax.without_impossible(grad), p), p)
 
@@ -134,7 +136,7 @@ class MaskedLogsumexp(LogSpaceOperator):
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
         softmax = self.quick_distribution(x, mask)
-        result = softmax.relative()[1].log1p_().add_(softmax.peak)
+        result = softmax.excess().log1p_().add_(softmax.peak)
         if softmax.is_plain:
             return result
         return torch.where(softmax.rows.quick_count(x) > 0, result, self.fill)
@@ -142,8 +144,7 @@ class MaskedLogsumexp(LogSpaceOperator):
     def quick_gradient(
         self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
     ) -> Tensor | None:
-        softmax: QuickDistribution = shared[0]
-        return softmax.probabilities().mul_(grad)
+        return QuickDistribution(self.quick_rows(x, mask), x, *shared).probabilities().mul_(grad)
 
 
 class SafeSoftmax(MaskedSoftmax):
