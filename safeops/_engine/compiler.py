@@ -45,9 +45,11 @@ class Request(NamedTuple):
     device: torch.device
     threaded: bool
     huge: bool
-    #: For a backward kernel: the inputs to differentiate; the statistics, then the gradient.
+    #: For a backward kernel: the inputs to differentiate; the statistics, the gradient, and the
+    #: result if the kernel `reads_result`.
     wanted: tuple[int, ...] = ()
     incoming: tuple[Form, ...] = ()
+    reads_result: bool = False
 
 
 class Kernel(NamedTuple):
@@ -180,6 +182,8 @@ def _formulas(
     incoming = [next(given) for _ in request.incoming]
     op = copy.copy(op)
     vars(op).update({name: next(given) for name in numbers})
+    if request.reads_result:
+        op.result = incoming.pop()
     if request.wanted:
         *statistics, grad = incoming
         results = careful.gradients(op, request.wanted, grad, operands, statistics)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import careful, compat, fusion, kernels, observers, shortcut, staging
+from . import careful, compat, fusion, holding, kernels, observers, shortcut, staging
 from .operator import Operands, Operator
 
 
@@ -31,6 +31,8 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
         observers.notify(op, operands)
     if ordinary and fusion.enabled and (plan := kernels.plan_for(op, operands)):
         result, *statistics = plan.forward([*operands])
+        if plan.reads_result:
+            holding.hold(op, result)
         return result, (plan, statistics)
     if ordinary and _has_shortcut(op, operands):
         result, dropped = shortcut.value(op, operands), op.dropped
@@ -55,7 +57,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = _restore_axes(op, grad)
         found = careful.gradients(op, wanted, grad, operands, statistics, smooth=smooth)
     elif fused and (launch := fused[0].backward(wanted, grad, operands)):
-        found = launch([*operands, *fused[1], grad])
+        plan, statistics = fused
+        arguments = [*operands, *statistics, grad]
+        if plan.reads_result:
+            result = holding.take(op)
+            arguments.append(plan.forward([*operands])[0] if result is None else result)
+        found = launch(arguments)
     elif _has_shortcut(op, operands):
         found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands)
     else:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compat, compiler
-from .layout import Intake, Layout
+from . import compat, compiler, holding
+from .layout import Geometry, Intake, Layout
 from .operator import Operands, Operator
 
 #: Takes a list of the operands and more, which it uses up. Forward, it returns the result and
@@ -70,12 +70,18 @@ class Plan:
         kernel = compiler.kernel(self._op, self._request)
         self._statistics = kernel.results[1:]
         self.forward = self._launcher(kernel, self._intakes, [self._axes])
+        # On a GPU, reading the result would cost more than computing it.
+        self.reads_result = cpu and holding.applies(op)
+        self._result = kernel.results[0]
         self._backwards: dict[Any, Launcher] = {}
 
     def backward(
         self, wanted: tuple[int, ...], grad: Tensor, operands: Operands
     ) -> Launcher | None:
-        """What takes the operands, the statistics and `grad`; None if the plain path must."""
+        """What takes the operands, the statistics, `grad` and the result if it `reads_result`.
+
+        None if the plain path must.
+        """
         # A saved-tensor hook may hand back other strides than it was given.
         key: list[Any] = [wanted, grad.stride(), grad.dtype]
         for x in operands:
@@ -84,13 +90,21 @@ class Plan:
             return launcher
         if self._intakes_for(operands) != self._intakes:
             return None
-        intake = self._layout.intake(grad, self._axes)
-        request = self._request._replace(wanted=wanted, incoming=(*self._statistics, intake.form))
+        incoming = [Intake(form, None, None) for form in self._statistics]
+        incoming.append(self._layout.intake(grad, self._axes))
+        if self.reads_result:
+            as_stored = Geometry(*self._result.geometry(self._layout.block_sizes))
+            incoming.append(Intake(self._result, None, as_stored))
+        request = self._request._replace(
+            wanted=wanted,
+            incoming=tuple(intake.form for intake in incoming),
+            reads_result=self.reads_result,
+        )
         try:
             kernel = compiler.kernel(self._op, request)
         except compiler.CapturingError:
             return None
-        intakes = [*self._intakes, *(Intake(form, None, None) for form in self._statistics), intake]
+        intakes = [*self._intakes, *incoming]
         axes = [range(-operands[wrt].ndim, 0) for wrt in wanted]
         launcher = self._backwards[tuple(key)] = self._launcher(kernel, intakes, axes)
         return launcher

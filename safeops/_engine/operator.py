@@ -11,7 +11,7 @@ from typing import Any, ClassVar, dataclass_transform
 import torch
 from torch import Tensor
 
-from . import collective, compat
+from . import collective
 from .arithmetic import SUM_SCALE, expand_to, freeze, is_finite, is_infinite, is_nan, saturate
 from .compat import detach
 from .dtypes import has_headroom, widen
@@ -54,7 +54,7 @@ class Operator:
     is_memory_bound: ClassVar[bool] = False
     #: Whether the second input's gradient is minus the first's, which spares the shortcut one.
     antisymmetric: ClassVar[bool] = False
-    #: Whether the shortcut's gradient can use the result, which `held_result` then gives it.
+    #: Whether the gradient is faster with the result: see `holding`, and `result` below.
     holds_result: ClassVar[bool] = False
 
     # The engine sets these for each call.
@@ -66,7 +66,9 @@ class Operator:
     compute_dtype: torch.dtype
     input_dtypes: tuple[torch.dtype, ...]
     under_autocast: bool
-    # What the shortcut's forward pass leaves for the first backward pass.
+    #: The forward pass's, in the CPU backward kernel of an operator that `holds_result`.
+    result: Tensor | None = None
+    # What the forward pass leaves for the first backward pass.
     remembered: tuple[Any, ...] | None = None
     held: tuple[Tensor, int] | None = None
 
@@ -123,11 +125,6 @@ class Operator:
         """
         if size <= _WORTH_REMEMBERING:
             self.remembered = shared
-
-    def held_result(self) -> Tensor | None:
-        """For `quick_shared`: the result to read, unless it is gone, rounded or changed."""
-        result, version = self.held or (None, 0)
-        return result if result is not None and compat.version(result) == version else None
 
     def sum(self, x: Tensor, dims: tuple[int, ...] | None = None) -> Tensor:
         """The sum along `dims` and across `group`, in the widest float."""

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import careful, compat
+from . import careful, holding
 from .arithmetic import expand_to
 from .dtypes import cast
 from .elementwise import Elementwise
@@ -35,15 +35,9 @@ def value(op: Operator, operands: Operands) -> Tensor:
     result = cast(result, op.dtype)
     if not _is_finite(result):
         return _mend(op, result, operands, lambda *picked: careful.value(op, picked)[0])
-    if op.holds_result and _may_hold(op, result):
-        # The result itself would refer back to its own node.
-        op.held = result.detach(), compat.version(result)
+    if op.holds_result:
+        holding.hold(op, result)
     return result
-
-
-def _may_hold(op: Operator, result: Tensor) -> bool:
-    exact = result.dtype is op.compute_dtype
-    return exact and not result.is_inference() and compat.saves_tensors_as_they_are()
 
 
 def gradients(
@@ -53,7 +47,6 @@ def gradients(
     grad = cast(grad, op.compute_dtype)
     # Taken, since a gradient may change it in place and backward may run again.
     shared = op.__dict__.pop("remembered", None) or op.quick_shared(*promoted)
-    op.held = None
     everything: Operands = ()
     results: list[Tensor] = []
     for wrt in wanted:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import careful, check, compat, shortcut
+from .._engine import careful, check, compat, holding, shortcut
 from .._engine.arithmetic import clamp_finite, is_infinite, saturate
 from .._engine.call import run
 from .._engine.dtypes import cast
@@ -251,7 +251,7 @@ class SafeCdist(Operator):
             )
         if not _suits_gram(x, y, self.kind):
             return None, None
-        held = self.held_result()
+        held = holding.take(self)
         return None, self.value(x, y) if held is None else held
 
     def quick_value(self, x: Tensor, y: Tensor) -> Tensor | None:

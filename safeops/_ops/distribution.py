@@ -137,15 +137,14 @@ class Distribution:
         depth = peak - wide if scale == 1 else peak * scale - wide * scale
         return torch.where(x == math.inf, 0, depth)
 
-    def pull_probabilities(self, grad: Tensor) -> Tensor:
-        """A gradient of the probabilities, pulled back to the logits."""
+    def pull_probabilities(self, grad: Tensor, p: Tensor | None = None) -> Tensor:
+        """A gradient of the probabilities, `p` if they are known, pulled back to the logits."""
         grad, unit = self._in_units(grad)
-        total, weighted = self.total(), self.mass() * grad
-        at_lead, elsewhere = self._split_sum(weighted)
-        lead = (at_lead * self.summary.rest - elsewhere * self.summary.top) / (total * total)
+        p = self.probabilities() if p is None else p
+        at_lead, elsewhere = self._split_sum(p * grad)
+        lead = (at_lead * self.summary.rest - elsewhere * self.summary.top) / self.total()
         # Halves, since the difference can overflow.
-        excess = grad * 0.5 - self.each((at_lead + elsewhere) / (2 * total))
-        others = self.mass() * self.each(2 / total) * excess
+        others = (p + p) * (grad * 0.5 - self.each((at_lead + elsewhere) * 0.5))
         result = torch.where(self._leads(), self.each(lead), others)
         return result if unit is None else result * self.each(unit)
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._engine import check, compat
+from .._engine import check, compat, holding
 from .._engine.dtypes import LARGEST
 from .._engine.operator import Operands
 from .._engine.quick import where_positive
@@ -56,13 +56,13 @@ class MaskedSoftmax(LogSpaceOperator):
 
     def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
         softmax = self.distribution(*operands)
-        return softmax.pull_probabilities(softmax.without_impossible(grad))
+        return softmax.pull_probabilities(softmax.without_impossible(grad), self.result)
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor:
         return QuickDistribution(self.quick_rows(x, mask), x).probabilities()
 
     def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        held = self.held_result()
+        held = holding.take(self)
         return (self.quick_value(x, mask) if held is None else held,)
 
     def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any, p: Tensor) -> Tensor:
