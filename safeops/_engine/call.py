@@ -31,14 +31,17 @@ def run(
         return traced.run(type(op).__name__, options, operands, dims, keepdim, group)
 
     count = len(op.arguments)
-    wide = False
+    wide, fill = False, None
     for name, option in op.__dict__.items():
-        if type(option) is float and option and name != "fill" and needs_float64(option):
+        if name == "fill":
+            fill = option
+        elif type(option) is float and option and needs_float64(option):
             wide = True
 
     first = operands[0]
     if _are_alike(first, operands, count):
-        dtype, op.rank, op.input_dtypes = first.dtype, first.ndim, (first.dtype,) * count
+        dtype = first.dtype
+        op.rank, op.input_dtypes = first.ndim, (dtype,) * count
     else:
         operands, dtype = _promote(op, operands, count)
         first = operands[0]
@@ -52,7 +55,6 @@ def run(
     if op.under_autocast and dtype is not torch.float64 and _returns_float32(op, first.device):
         dtype = torch.float32
     op.dtype = dtype
-    fill = op.__dict__.get("fill")
     if fill and LARGEST[dtype] < abs(fill) < math.inf:
         op.__dict__["fill"] = math.copysign(LARGEST[dtype], fill)
 
@@ -68,16 +70,16 @@ def _are_alike(first: Any, operands: tuple[Any, ...], count: int) -> bool:
         return False
     if first.layout is not torch.strided:
         return False
-    for position in range(1, len(operands)):
-        x = operands[position]
-        if position < count:
-            if not isinstance(x, Tensor) or x.dtype is not first.dtype or x.shape != first.shape:
-                return False
-            if x.layout is not torch.strided:
-                return False
-        elif x is None:
-            continue
-        if x.device != first.device:
+    if len(operands) == 1:
+        return True
+    for x in operands[1:count]:
+        if not isinstance(x, Tensor) or x.dtype is not first.dtype or x.shape != first.shape:
+            return False
+        if x.layout is not torch.strided:
+            return False
+    device = first.device
+    for x in operands[1:]:  # noqa: SIM110 (a generator costs a microsecond more)
+        if x is not None and x.device != device:
             return False
     return True
 

@@ -107,6 +107,8 @@ def choice(function: str, name: str, value: Any, choices: tuple[str, ...]) -> st
 
 def dims(function: str, dim: Any, rank: int) -> tuple[int, ...]:
     """The axes that `dim` names, counted from the end. None and () name all, as in torch."""
+    if type(dim) is int and -rank <= dim < rank and not torch.compiler.is_dynamo_compiling():
+        return (dim - rank if dim >= 0 else dim,)
     given = dim if isinstance(dim, (tuple, list)) else () if dim is None else (dim,)
     if not given:
         return tuple(range(-rank, 0))

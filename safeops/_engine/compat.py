@@ -35,7 +35,7 @@ zero_at_or_below = torch.ops.aten.threshold_backward.default._op
 _CAN_SEE_HOOKS = hasattr(_C._autograd, "_top_saved_tensors_default_hooks")
 _ORDINARY_KEY = re.compile(r"(Autograd|Autocast)?(CPU|CUDA)|ADInplaceOrView")
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
-_key_set_is_ordinary: dict[int, bool] = {}
+_ordinary_key_sets: set[int] = set()
 
 
 def is_differentiated() -> bool:
@@ -62,13 +62,10 @@ def are_ordinary(tensors: Sequence[Tensor | None]) -> bool:
         if type(tensor) not in _ORDINARY_TYPES:
             return False
         keys = _C._dispatch_keys(tensor)
-        ordinary = _key_set_is_ordinary.get(keys.raw_repr())
-        if ordinary is None:
-            names = re.findall(r"\w+", str(keys))[1:]
-            ordinary = all(_ORDINARY_KEY.fullmatch(name) for name in names)
-            _key_set_is_ordinary[keys.raw_repr()] = ordinary
-        if not ordinary:
-            return False
+        if keys.raw_repr() not in _ordinary_key_sets:
+            if not all(map(_ORDINARY_KEY.fullmatch, re.findall(r"\w+", str(keys))[1:])):
+                return False
+            _ordinary_key_sets.add(keys.raw_repr())
     return True
 
 

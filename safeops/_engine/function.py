@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 from . import careful, compat, fusion, holding, kernels, observers, shortcut, staging
 from .operator import Operands, Operator
 
+_SHORTCUT = "shortcut"
+
 
 def apply(op: Operator, operands: Operands) -> Tensor:
     """Runs an operator on checked, promoted operands."""
@@ -26,7 +28,7 @@ def apply(op: Operator, operands: Operands) -> Tensor:
 
 
 def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, Any]:
-    """The result, and what the fused backward needs if this pass was fused."""
+    """The result, and its path: `_SHORTCUT`, a fused plan with its statistics, or None."""
     if observers.active:
         observers.notify(op, operands)
     if ordinary and fusion.enabled and (plan := kernels.plan_for(op, operands)):
@@ -35,8 +37,10 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
             holding.hold(op, result)
         return result, (plan, statistics)
     if ordinary and _has_shortcut(op, operands):
-        result, dropped = shortcut.value(op, operands), op.dropped
-        return result.squeeze_(dropped) if dropped else result, None
+        result = shortcut.value(op, operands)
+        if op.dims and (dropped := op.dropped):
+            result.squeeze_(dropped)
+        return result, _SHORTCUT
     if not ordinary and staging.applies(operands):
         operands = staging.for_forward(operands)
     return _drop_axes(op, careful.value(op, operands)[0]), None
@@ -46,31 +50,40 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if compat.autocast_is_on():
         with compat.autocast_off():
             return _backward(ctx, grad)
-    op, operands, fused = ctx.op, ctx.saved_tensors, ctx.fused
+    op, operands, path = ctx.op, ctx.saved_tensors, ctx.path
     needed = ctx.needs_input_grad
     wanted = _wanted(needed, len(op.arguments))
-    if torch.is_grad_enabled() or not compat.are_ordinary((grad, *operands)):
-        smooth = compat.is_differentiated()
-        statistics = None
-        if not smooth and staging.applies((grad, *operands)):
-            operands, statistics = staging.for_backward(op, grad, operands)
-        grad = _restore_axes(op, grad)
-        found = careful.gradients(op, wanted, grad, operands, statistics, smooth=smooth)
-    elif fused and (launch := fused[0].backward(wanted, grad, operands)):
-        plan, statistics = fused
+    # Only a kernel must fear what a saved-tensor hook hands back.
+    unknown = (grad,) if path is _SHORTCUT else (grad, *operands)
+    if torch.is_grad_enabled() or not compat.are_ordinary(unknown):
+        found = _careful_backward(op, wanted, grad, operands)
+    elif path is _SHORTCUT:
+        found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands)
+    elif path and (launch := path[0].backward(wanted, grad, operands)):
+        plan, statistics = path
         arguments = [*operands, *statistics, grad]
         if plan.reads_result:
             result = holding.take(op)
             arguments.append(plan.forward([*operands])[0] if result is None else result)
         found = launch(arguments)
-    elif _has_shortcut(op, operands):
-        found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands)
     else:
-        found = careful.gradients(op, wanted, _restore_axes(op, grad), operands)
+        formula = shortcut.gradients if _has_shortcut(op, operands) else careful.gradients
+        found = formula(op, wanted, _restore_axes(op, grad), operands)
     results: list[Tensor | None] = [None] * len(needed)
     for position, wrt in enumerate(wanted):
         results[wrt + 1] = found[position]
     return tuple(results)
+
+
+def _careful_backward(
+    op: Operator, wanted: tuple[int, ...], grad: Tensor, operands: Operands
+) -> list[Tensor]:
+    """For a pass that is traced, transformed or differentiated."""
+    smooth, statistics = compat.is_differentiated(), None
+    if not smooth and staging.applies((grad, *operands)):
+        operands, statistics = staging.for_backward(op, grad, operands)
+    grad = _restore_axes(op, grad)
+    return careful.gradients(op, wanted, grad, operands, statistics, smooth=smooth)
 
 
 @functools.cache
@@ -106,7 +119,7 @@ def _kept_shape(op: Operator, shape: Sequence[int]) -> list[int]:
 
 
 def _restore_axes(op: Operator, grad: Tensor) -> Tensor:
-    if not (dropped := op.dropped):
+    if not (op.dims and (dropped := op.dropped)):
         return grad
     if len(dropped) == 1:
         return grad.unsqueeze(dropped[0])
@@ -119,7 +132,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Operator, *operands: Any) -> Tensor:
         # Statistics stay off the saved list, which a checkpoint's replay must match on any path.
-        result, ctx.fused = _forward(op, operands, ordinary=True)
+        result, ctx.path = _forward(op, operands, ordinary=True)
         ctx.op = op
         ctx.save_for_backward(*operands)
         return result
@@ -137,7 +150,7 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, *operands = inputs
-        ctx.fused, ctx.shape = None, output.shape
+        ctx.path, ctx.shape = None, output.shape
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
         ctx.save_for_forward(*operands)

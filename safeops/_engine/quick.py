@@ -25,6 +25,11 @@ def _number(value: float, dtype: torch.dtype) -> Tensor:
     return torch.scalar_tensor(value, dtype=dtype, device="cpu")
 
 
+def lowest(x: Tensor) -> float:
+    """The smallest element, or NaN if there is one."""
+    return (x if x.numel() == 1 else x.min()).item()
+
+
 def where_positive(gate: Tensor, values: Tensor, fill: float = 0.0) -> Tensor:
     """`where(gate <= 0, fill, values)` in a tenth of the time. A NaN gate keeps its value."""
     if gate.dtype is torch.bool:
@@ -40,7 +45,7 @@ def where_positive(gate: Tensor, values: Tensor, fill: float = 0.0) -> Tensor:
 
 def gated(margin: Tensor, values: Tensor, fill: float = 0.0) -> Tensor:
     """`where_positive`, at the cost of one reduction if it has nothing to do."""
-    return values if margin.min().item() > 0 else where_positive(margin, values, fill)
+    return values if lowest(margin) > 0 else where_positive(margin, values, fill)
 
 
 def as_weights(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -69,7 +74,7 @@ def distrust_below(result: Tensor, margin: Tensor, limit: float | None = None) -
     intermediate catches its underflow. Changes `result` in place.
     """
     limit = SMALLEST_NORMAL[margin.dtype] if limit is None else limit
-    if not margin.min().item() >= limit:
+    if not lowest(margin) >= limit:
         result.masked_fill_(margin < limit, math.nan)
     return result
 
@@ -81,5 +86,5 @@ def quick_exp_(wide: Tensor) -> Tensor:
 
 def is_within(x: Tensor, low: float, high: float) -> bool:
     """Whether every element lies from `low` to `high`. NaN doesn't."""
-    least, most = x.aminmax()
+    least, most = (x, x) if x.numel() == 1 else x.aminmax()
     return least.item() >= low and most.item() <= high

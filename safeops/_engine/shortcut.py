@@ -79,10 +79,10 @@ def _careful_gradient(op: Operator, wrt: int, grad: Tensor, *operands: Tensor) -
 
 
 def _is_finite(x: Tensor) -> bool:
-    if x.numel() == 1:
-        return math.isfinite(x.item())
-    # A sum is the cheapest pass, but finite elements can overflow it.
-    return math.isfinite(x.sum().item()) or all(math.isfinite(end.item()) for end in x.aminmax())
+    size = x.numel()
+    # A sum is the cheapest pass and `dot` the cheapest call, but finite elements can overflow them.
+    total = x if size == 1 else x.dot(x) if size < _WORTH_PICKING and x.ndim == 1 else x.sum()
+    return math.isfinite(total.item()) or all(math.isfinite(end.item()) for end in x.aminmax())
 
 
 def _mend(op: Operator, result: Tensor, given: Operands, formula: Callable[..., Tensor]) -> Tensor:

@@ -243,12 +243,13 @@ class SafeCdist(Operator):
         euclidean = self.kind == "square" and not self.squared
         return euclidean and x.shape[:-2] == y.shape[:-2] and not _suits_gram(x, y, self.kind)
 
+    def _all_differences(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
+        return _paired(x, self.p, self.kind, False).quick_shared(x.unsqueeze(-2), y.unsqueeze(-3))
+
     def quick_shared(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
         """All differences if they are few, and the distances if a gradient can use them."""
         if self._has_few_differences(x, y):
-            return _paired(x, self.p, self.kind, False).quick_shared(
-                x.unsqueeze(-2), y.unsqueeze(-3)
-            )
+            return self._all_differences(x, y)
         if not _suits_gram(x, y, self.kind):
             return None, None
         held = holding.take(self)
@@ -257,7 +258,7 @@ class SafeCdist(Operator):
     def quick_value(self, x: Tensor, y: Tensor) -> Tensor | None:
         if not self._has_few_differences(x, y):
             return None
-        gaps, distances = self.quick_shared(x, y)
+        gaps, distances = self._all_differences(x, y)
         self.remember(gaps, distances, size=gaps.numel())
         return zero_if_infinite(distances).squeeze_(-1)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._engine.arithmetic import clamp_finite
 from .._engine.compat import detach
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, wide_dtype, widen
-from .._engine.quick import as_weights, is_within, number, where_positive
+from .._engine.quick import as_weights, is_within, lowest, number, where_positive
 from .rows import Rows
 
 
@@ -134,7 +134,7 @@ class QuickDeviations:
         self.kept = None if rows.mask is None else as_weights(rows.mask, x.dtype)
         self.count = rows.quick_count(x)
         self.divisor = self.count - number(correction, x)
-        self._all_defined = self.divisor.min().item() > 0
+        self._all_defined = lowest(self.divisor) > 0
         if not self._all_defined:
             self.count = self.count.clamp_min(1)
         values = self.keep(x - rows.spread(rows.quick_sum(self.keep(x)).div_(self.count)))

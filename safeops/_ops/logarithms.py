@@ -40,6 +40,9 @@ class SafeLog2(LogarithmicPole):
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / x * math.log2(math.e)
 
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return gated(x, (grad / x).mul_(number(math.log2(math.e), x)))
+
 
 class SafeLog10(LogarithmicPole):
     counterpart = "log10"
@@ -53,6 +56,9 @@ class SafeLog10(LogarithmicPole):
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         # A factor below 1 comes first, or the quotient would overflow before the result does.
         return grad * math.log10(math.e) / x
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return gated(x, (grad * number(math.log10(math.e), x)).div_(x))
 
 
 class SafeLog1p(LogarithmicPole):

@@ -100,18 +100,19 @@ class SafeLogcumsumexp(Operator):
     def quick_value(self, x: Tensor) -> Tensor | None:
         if not (self.dims and has_headroom(x)):
             return None
-        _, totals, peak = self._quick_masses(x)
-        result = cast(totals.log_().add_(peak), x.dtype)
+        masses, totals, peak = self._quick_masses(x)
+        self.remember(masses, totals, size=x.numel())
+        result = cast(totals.log().add_(peak), x.dtype)
         # The first result is its element. Another that is near 0 has lost its tail.
         margin = result.abs()
         margin.narrow(self.dims[0], 0, 1).fill_(1)
         result.narrow(self.dims[0], 0, 1).copy_(x.narrow(self.dims[0], 0, 1))
         return distrust_below(result, margin, 1e-6)
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, *shared: Tensor) -> Tensor | None:
         if not (self.dims and has_headroom(x)):
             return None
-        masses, totals, _ = self._quick_masses(x)
+        masses, totals = shared or self._quick_masses(x)[:2]
         shares = widen(grad).div_(totals).flip(self.dims).cumsum_(self.dims[0])
         return masses.mul_(shares.flip(self.dims))
 

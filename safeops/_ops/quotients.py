@@ -60,7 +60,13 @@ class SafeDiv(Quotient):
         return product(-grad, a, over=(b, b))
 
     def quick_value(self, a: Tensor, b: Tensor) -> Tensor | None:
-        return gated(b.abs(), a / b, self.fill) if self.min_abs is None else None
+        if self.min_abs is not None:
+            return None
+        (gate,) = self.quick_shared(a, b)
+        if gate is not None:
+            return where_positive(gate, a / b, self.fill)
+        self.remember(gate)
+        return a / b
 
     def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
         size = b.abs()

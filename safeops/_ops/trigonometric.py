@@ -12,7 +12,7 @@ from .._engine.call import run
 from .._engine.compat import detach
 from .._engine.elementwise import Elementwise
 from .._engine.primitives import keep_subnormals, series
-from .._engine.quick import gated
+from .._engine.quick import gated, number
 from .edges import WithinOne
 
 # The slope of sinc over x, as a function of x**2, for |x| <= 1/2.
@@ -57,7 +57,9 @@ def _within_half_turn(x: Tensor) -> tuple[Tensor, Tensor]:
 
 class StableSinc(Elementwise):
     def value(self, x: Tensor) -> Tensor:
-        return torch.where(x.abs() < 1e-10, 1, self.quick_value(clamp_finite(x)))
+        bounded = clamp_finite(x)
+        angle, sign = _within_half_turn(bounded)
+        return torch.where(x.abs() < 1e-10, 1, sign * angle.sin() / (bounded * math.pi))
 
     def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         def near_zero(x: Tensor, grad: Tensor) -> Tensor:
@@ -72,12 +74,23 @@ class StableSinc(Elementwise):
     def flat(self, wrt: int, x: Tensor) -> Tensor:
         return is_infinite(x)
 
-    def quick_value(self, x: Tensor) -> Tensor:
-        angle, sign = _within_half_turn(x)
-        return sign * angle.sin() / (x * math.pi)
+    def quick_shared(self, x: Tensor) -> tuple[Tensor, ...]:
+        """`_within_half_turn`, and the sine."""
+        turns = x.round()
+        angle = (x - turns).mul_(number(math.pi, x))
+        sign = number(1, x).sub(turns.mul_(number(0.5, x)).frac_().abs_(), alpha=4)
+        return angle, sign, angle.sin()
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return self.gradient(wrt, grad, x)
+    def quick_value(self, x: Tensor) -> Tensor:
+        _, sign, sine = shared = self.quick_shared(x)
+        self.remember(*shared, size=x.numel())
+        return (sign * sine).div_(x * number(math.pi, x))
+
+    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, *shared: Tensor) -> Tensor:
+        angle, sign, sine = shared
+        away = angle.cos_().addcdiv_(sine.div_(number(math.pi, x)), x, value=-1).mul_(sign).div_(x)
+        near = (grad * x).mul_(_sinc_slope(x * x))
+        return torch.where(x.abs() < number(0.5, x), near, away.mul_(grad))
 
 
 def safe_acos(input: Tensor) -> Tensor:
