@@ -35,15 +35,18 @@ def any_of(flags: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.or_, flags)
 
 
+def broadcast_shape(*shapes: Sequence[int]) -> list[int]:
+    """For shapes that are known to fit."""
+    columns = itertools.zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1)
+    return [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
+
+
 def expand_to(x: Tensor, other: Tensor) -> Tensor:
     """x broadcast with `other`.
 
     `torch.broadcast_shapes` imports SymPy, and `broadcast_tensors` fails under `is_grads_batched`.
     """
-    if x.shape == other.shape:
-        return x
-    pairs = itertools.zip_longest(reversed(x.shape), reversed(other.shape), fillvalue=1)
-    return x.expand([theirs if own == 1 else own for own, theirs in pairs][::-1])
+    return x if x.shape == other.shape else x.expand(broadcast_shape(x.shape, other.shape))
 
 
 def clamp_finite(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

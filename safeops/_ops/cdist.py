@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._engine import careful, check, compat, holding, shortcut
-from .._engine.arithmetic import clamp_finite, is_infinite, saturate
+from .._engine.arithmetic import broadcast_shape, clamp_finite, is_infinite, saturate
 from .._engine.call import run
 from .._engine.dtypes import cast
 from .._engine.operator import Operands, Operator
@@ -71,8 +70,7 @@ def _paired(x: Tensor, p: float, kind: str, squared: bool) -> SafePairwiseDistan
 
 def _batch_shape(*tensors: Tensor, axes: int = 2) -> list[int]:
     """What the shapes broadcast to, less their last `axes`."""
-    columns = itertools.zip_longest(*(x.shape[-axes - 1 :: -1] for x in tensors), fillvalue=1)
-    return [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
+    return broadcast_shape(*(x.shape[:-axes] for x in tensors))
 
 
 def _rows_per_block(batch: Sequence[int], y: Tensor) -> int:

@@ -82,5 +82,8 @@ def test_a_threaded_kernel_serves_any_number_of_threads():
             torch.set_num_threads(threads)
             with so.set_fusion("on"):
                 torch.testing.assert_close(so.masked_mean(x, mask), x[mask].mean())
+                # Its threads each take whole rows.
+                softmax = so.masked_softmax(x, mask)
+            torch.testing.assert_close(softmax, x.where(mask, -torch.inf).softmax(-1))
     finally:
         torch.set_num_threads(1)

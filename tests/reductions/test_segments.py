@@ -1,5 +1,6 @@
 """A segment operator is the masked one, group by group."""
 
+import mpmath
 import pytest
 import torch
 from hypothesis import given
@@ -81,3 +82,33 @@ def test_a_compiled_call_still_refuses_too_large_an_index():
     traced = torch.compile(so.segment_mean, backend="aot_eager", fullgraph=True)
     with pytest.raises(RuntimeError, match="out of bounds"):
         traced(torch.ones(2), torch.tensor([0, 2]), 2)
+
+
+@pytest.mark.parametrize("kind", ["mean", "std", "logsumexp", "softmax"])
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("lowest", [-1, 0])
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (-80, 4), (-500, 1), (1e4, 0.01)])
+def test_a_tensor_that_is_summed_in_parts(kind, dim, lowest, centre, spread):
+    """Beside torch's own function in float64."""
+    x = torch.randn(300, 300) * spread + centre
+    index = torch.arange(300) % (GROUPS - lowest) + lowest
+
+    def per_group(x):
+        members = [(index == k).nonzero()[:, 0] for k in range(GROUPS)]
+        parts = [getattr(x.index_select(dim, group), kind)(dim) for group in members]
+        if kind != "softmax":
+            return torch.stack(parts, dim)
+        return torch.zeros_like(x).index_add(dim, torch.cat(members), torch.cat(parts, dim))
+
+    got = evaluate(lambda x: getattr(so, f"segment_{kind}")(x, index, GROUPS, dim=dim), x)
+    for ours, exact in zip(got, evaluate(per_group, x.double()), strict=True):
+        floor = 1e-6 * exact.abs().max().item()
+        assert_close(ours.double(), exact, rtol=2e-6, atol=floor)
+
+
+@pytest.mark.parametrize("kind", ["logsumexp", "softmax"])
+def test_a_light_group_keeps_the_digits_of_a_faint_member(kind):
+    x = torch.tensor([-30.0, -100.0, 0.0], requires_grad=True)
+    value = getattr(so, f"segment_{kind}")(x, torch.tensor([0, 0, 1]), 2)
+    share = value if kind == "softmax" else torch.autograd.grad(value.sum(), x)[0]
+    assert share[1].item() == pytest.approx(float(mpmath.exp(-70)), rel=1e-6, abs=0)

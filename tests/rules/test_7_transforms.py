@@ -98,6 +98,18 @@ def test_compile(spec, device):
             assert_matches(got, want, edge)
 
 
+@pytest.mark.specs(where=lambda spec: spec.id in ("masked_softmax", "cross_entropy", "safe_pow"))
+def test_a_compiled_graph_saves_no_bools_of_its_own(spec):
+    """Inductor's CPU code would store and load them one at a time."""
+    inputs, extras = spec.ordinary()
+    traced = _compiled(spec.call, backend="aot_eager_decomp_partition")
+    inputs = [x.requires_grad_() for x in inputs]
+    saved = traced(*inputs, *extras).grad_fn.saved_tensors
+    bools = [x for x in saved if x.dtype is torch.bool and x.numel() == inputs[0].numel()]
+    assert saved
+    assert len(bools) <= sum(x.dtype is torch.bool for x in extras)
+
+
 @pytest.mark.specs(where=lambda spec: spec.core)
 def test_compile_around_torch_func(spec, device):
     traced = _compiled(grad(lambda *xs: spec.call(*xs).sum()), backend="aot_eager")
