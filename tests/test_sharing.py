@@ -1,11 +1,14 @@
 """What a forward pass leaves for its backward pass changes no result, and is let go."""
 
+import gc
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import safeops as so
+from safeops._engine.operator import Operator
 
 from .floats import assert_identical
 
@@ -68,6 +71,22 @@ def test_a_result_is_let_go(name, until, path):
         loss.backward()
     assert loss.grad_fn is not None
     assert memory[0].expired()
+
+
+def test_nothing_waits_for_the_garbage_collector(spec):
+    inputs, extras = spec.ordinary()
+    inputs = [x.requires_grad_() for x in inputs]
+    gc.disable()
+    try:
+        young = len(_young_operators())
+        spec.call(*inputs, *extras)
+        assert len(_young_operators()) == young
+    finally:
+        gc.enable()
+
+
+def _young_operators():
+    return [x for x in gc.get_objects(generation=0) if issubclass(type(x), Operator)]
 
 
 @pytest.mark.parametrize("name", HOLDERS)

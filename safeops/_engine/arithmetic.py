@@ -36,16 +36,13 @@ def any_of(flags: Iterable[Tensor]) -> Tensor:
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> list[int]:
-    """For shapes that are known to fit."""
+    """For shapes that are known to fit. `torch.broadcast_shapes` imports SymPy."""
     columns = itertools.zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1)
     return [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
 
 
 def expand_to(x: Tensor, other: Tensor) -> Tensor:
-    """x broadcast with `other`.
-
-    `torch.broadcast_shapes` imports SymPy, and `broadcast_tensors` fails under `is_grads_batched`.
-    """
+    """x broadcast with `other`. `broadcast_tensors` fails under `is_grads_batched`."""
     return x if x.shape == other.shape else x.expand(broadcast_shape(x.shape, other.shape))
 
 

@@ -27,23 +27,24 @@ def apply(op: Operator, operands: Operands) -> Tensor:
     return _forward(op, operands, ordinary=True)[0]
 
 
-def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, Any]:
-    """The result, and its path: `_SHORTCUT`, a fused plan with its statistics, or None."""
+def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, Any, Any]:
+    """The result, its path (a fused plan, `_SHORTCUT` or None) and what that leaves backward."""
     if observers.active:
         observers.notify(op, operands)
     if ordinary and fusion.enabled and (plan := kernels.plan_for(op, operands)):
         result, *statistics = plan.forward([*operands])
         if plan.reads_result:
             holding.hold(op, result)
-        return result, (plan, statistics)
+        return result, plan, statistics
     if ordinary and _has_shortcut(op, operands):
         result = shortcut.value(op, operands)
         if op.dims and (dropped := op.dropped):
             result.squeeze_(dropped)
-        return result, _SHORTCUT
+        # Left on the operator, rows that refer back to it would wait for the garbage collector.
+        return result, _SHORTCUT, op.__dict__.pop("remembered", None)
     if not ordinary and staging.applies(operands):
         operands = staging.for_forward(operands)
-    return _drop_axes(op, careful.value(op, operands)[0]), None
+    return _drop_axes(op, careful.value(op, operands)[0]), None, None
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -58,13 +59,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled() or not compat.are_ordinary(unknown):
         found = _careful_backward(op, wanted, grad, operands)
     elif path is _SHORTCUT:
-        found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands)
-    elif path and (launch := path[0].backward(wanted, grad, operands)):
-        plan, statistics = path
-        arguments = [*operands, *statistics, grad]
-        if plan.reads_result:
+        # Taken, since a gradient may change it in place and backward may run again.
+        shared = ctx.__dict__.pop("left", None)
+        found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands, shared)
+    elif path and (launch := path.backward(wanted, grad, operands)):
+        arguments = [*operands, *ctx.left, grad]
+        if path.reads_result:
             result = holding.take(op)
-            arguments.append(plan.forward([*operands])[0] if result is None else result)
+            arguments.append(path.forward([*operands])[0] if result is None else result)
         found = launch(arguments)
     else:
         formula = shortcut.gradients if _has_shortcut(op, operands) else careful.gradients
@@ -132,7 +134,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Operator, *operands: Any) -> Tensor:
         # Statistics stay off the saved list, which a checkpoint's replay must match on any path.
-        result, ctx.path = _forward(op, operands, ordinary=True)
+        result, ctx.path, ctx.left = _forward(op, operands, ordinary=True)
         ctx.op = op
         ctx.save_for_backward(*operands)
         return result

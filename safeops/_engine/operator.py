@@ -69,8 +69,8 @@ class Operator:
     #: The forward pass's, in the CPU backward kernel of an operator that `holds_result`.
     result: Tensor | None = None
     # What the forward pass leaves for the first backward pass.
-    remembered: tuple[Any, ...] | None = None
-    held: tuple[Tensor, int] | None = None
+    remembered: tuple[Any, ...]
+    held: tuple[Tensor, int]
 
     # What an author writes. Each takes as many operands as the operator has.
     #: (*operands, *statistics): the result, maybe in a wider dtype.

@@ -41,12 +41,16 @@ def value(op: Operator, operands: Operands) -> Tensor:
 
 
 def gradients(
-    op: Operator, wanted: Sequence[int], grad: Tensor, operands: Operands
+    op: Operator,
+    wanted: Sequence[int],
+    grad: Tensor,
+    operands: Operands,
+    shared: Operands | None = None,
 ) -> list[Tensor]:
+    """`shared` is what the forward pass remembered, if anything."""
     promoted = careful.promote(op, operands)
     grad = cast(grad, op.compute_dtype)
-    # Taken, since a gradient may change it in place and backward may run again.
-    shared = op.__dict__.pop("remembered", None) or op.quick_shared(*promoted)
+    shared = shared or op.quick_shared(*promoted)
     everything: Operands = ()
     results: list[Tensor] = []
     for wrt in wanted:

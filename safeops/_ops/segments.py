@@ -21,6 +21,7 @@ from .variances import MaskedStd, spread_options
 
 # Below this, the deviations would be subnormal in float32.
 _LEAST_SQUARES = 2.0**-180
+# Nearer to 0 a logsumexp has lost its tail, and further out float64 the digits of its terms.
 _LEAST_LOG, _LARGEST_LOG = 1e-8, 460.0
 
 
@@ -138,7 +139,6 @@ class SegmentLogsumexp(Segmented, MaskedLogsumexp):
         self.remember(*shared)
         rows, total = shared
         result: Tensor = total.log()
-        # A result near 0 has lost its tail, and one far below it the digits of its terms.
         size = result.abs()
         if is_within(size, _LEAST_LOG, _LARGEST_LOG):
             return result

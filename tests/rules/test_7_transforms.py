@@ -101,7 +101,7 @@ def test_compile(spec, device):
 @pytest.mark.specs(where=lambda spec: spec.id in ("masked_softmax", "cross_entropy", "safe_pow"))
 def test_a_compiled_graph_saves_no_bools_of_its_own(spec):
     """Inductor's CPU code would store and load them one at a time."""
-    inputs, extras = spec.ordinary()
+    inputs, extras = spec.ordinary(shape=(40, 50))
     traced = _compiled(spec.call, backend="aot_eager_decomp_partition")
     inputs = [x.requires_grad_() for x in inputs]
     saved = traced(*inputs, *extras).grad_fn.saved_tensors
