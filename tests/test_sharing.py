@@ -73,6 +73,20 @@ def test_a_result_is_let_go(name, until, path):
     assert memory[0].expired()
 
 
+def test_a_large_call_remembers_only_row_values(spec):
+    inputs, extras = spec.ordinary(shape=(70, 70))
+    value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
+    left = list(value.grad_fn.remembered)
+    while left:
+        item = left.pop()
+        if isinstance(item, torch.Tensor):
+            assert item.numel() < 70 * 70 / 4
+        elif isinstance(item, tuple):
+            left += item
+        elif not isinstance(item, Operator):
+            left += getattr(item, "__dict__", {}).values()
+
+
 def test_nothing_waits_for_the_garbage_collector(spec):
     inputs, extras = spec.ordinary()
     inputs = [x.requires_grad_() for x in inputs]

@@ -13,8 +13,6 @@ from torch.autograd import forward_ad
 from . import careful, compat, fusion, holding, kernels, observers, shortcut, staging
 from .operator import Operands, Operator
 
-_SHORTCUT = "shortcut"
-
 
 def apply(op: Operator, operands: Operands) -> Tensor:
     """Runs an operator on checked, promoted operands."""
@@ -28,20 +26,23 @@ def apply(op: Operator, operands: Operands) -> Tensor:
 
 
 def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, Any, Any]:
-    """The result, its path (a fused plan, `_SHORTCUT` or None) and what that leaves backward."""
+    """The result, and for backward a kernel's plan and statistics or what a shortcut remembered.
+
+    Each of the two is None unless the pass took that path.
+    """
     if observers.active:
         observers.notify(op, operands)
     if ordinary and fusion.enabled and (plan := kernels.plan_for(op, operands)):
         result, *statistics = plan.forward([*operands])
         if plan.reads_result:
             holding.hold(op, result)
-        return result, plan, statistics
+        return result, (plan, statistics), None
     if ordinary and _has_shortcut(op, operands):
         result = shortcut.value(op, operands)
         if op.dims and (dropped := op.dropped):
             result.squeeze_(dropped)
         # Left on the operator, rows that refer back to it would wait for the garbage collector.
-        return result, _SHORTCUT, op.__dict__.pop("remembered", None)
+        return result, None, op.__dict__.pop("remembered", ())
     if not ordinary and staging.applies(operands):
         operands = staging.for_forward(operands)
     return _drop_axes(op, careful.value(op, operands)[0]), None, None
@@ -51,22 +52,23 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if compat.autocast_is_on():
         with compat.autocast_off():
             return _backward(ctx, grad)
-    op, operands, path = ctx.op, ctx.saved_tensors, ctx.path
+    op, operands, fused, remembered = ctx.op, ctx.saved_tensors, ctx.fused, ctx.remembered
     needed = ctx.needs_input_grad
     wanted = _wanted(needed, len(op.arguments))
     # Only a kernel must fear what a saved-tensor hook hands back.
-    unknown = (grad,) if path is _SHORTCUT else (grad, *operands)
+    unknown = (grad, *operands) if remembered is None else (grad,)
     if torch.is_grad_enabled() or not compat.are_ordinary(unknown):
         found = _careful_backward(op, wanted, grad, operands)
-    elif path is _SHORTCUT:
-        # Taken, since a gradient may change it in place and backward may run again.
-        shared = ctx.__dict__.pop("left", None)
-        found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands, shared)
-    elif path and (launch := path.backward(wanted, grad, operands)):
-        arguments = [*operands, *ctx.left, grad]
-        if path.reads_result:
+    elif remembered is not None:
+        # A gradient may change it in place, and backward may run again.
+        ctx.remembered = ()
+        found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands, remembered)
+    elif fused and (launch := fused[0].backward(wanted, grad, operands)):
+        plan, statistics = fused
+        arguments = [*operands, *statistics, grad]
+        if plan.reads_result:
             result = holding.take(op)
-            arguments.append(path.forward([*operands])[0] if result is None else result)
+            arguments.append(plan.forward([*operands])[0] if result is None else result)
         found = launch(arguments)
     else:
         formula = shortcut.gradients if _has_shortcut(op, operands) else careful.gradients
@@ -134,7 +136,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Operator, *operands: Any) -> Tensor:
         # Statistics stay off the saved list, which a checkpoint's replay must match on any path.
-        result, ctx.path, ctx.left = _forward(op, operands, ordinary=True)
+        result, ctx.fused, ctx.remembered = _forward(op, operands, ordinary=True)
         ctx.op = op
         ctx.save_for_backward(*operands)
         return result
@@ -152,7 +154,7 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, *operands = inputs
-        ctx.path, ctx.shape = None, output.shape
+        ctx.fused, ctx.remembered, ctx.shape = None, None, output.shape
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
         ctx.save_for_forward(*operands)

@@ -45,7 +45,7 @@ def gradients(
     wanted: Sequence[int],
     grad: Tensor,
     operands: Operands,
-    shared: Operands | None = None,
+    shared: Operands = (),
 ) -> list[Tensor]:
     """`shared` is what the forward pass remembered, if anything."""
     promoted = careful.promote(op, operands)
