@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from safeops._engine import function
+from safeops._engine import function, operator, quick
 
 from .floats import assert_identical
 
@@ -29,14 +29,26 @@ def test_a_result_does_not_depend_on_its_neighbours(spec, dtype):
     assert_identical(first_results([torch.full_like(x, torch.nan) for x in easy]), alone)
 
 
-def test_both_formulas_agree_on_what_is_nan_infinite_or_zero(spec, monkeypatch):
+def _with_special_values(spec):
     values = torch.tensor([0, 0, 1, -1, 0.5, 2, -3, torch.inf, -torch.inf, torch.nan])
     shape = (400,) if spec.elementwise else (200, 3)
     inputs, extras = spec.ordinary(shape=shape)
     inputs = [
         values[torch.randint(len(values), shape)].where(torch.rand(shape) < 0.7, x) for x in inputs
     ]
-    grad = torch.randint(-1, 2, spec.call(*inputs, *extras).shape)
-    quick = spec.evaluate(inputs, extras, grad)
+    return inputs, extras, torch.randint(-1, 2, spec.call(*inputs, *extras).shape)
+
+
+def test_both_formulas_agree_on_what_is_nan_infinite_or_zero(spec, monkeypatch):
+    call = _with_special_values(spec)
+    shortcut = spec.evaluate(*call)
     monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
-    torch.testing.assert_close(quick, spec.evaluate(inputs, extras, grad), equal_nan=True)
+    torch.testing.assert_close(shortcut, spec.evaluate(*call), equal_nan=True)
+
+
+def test_the_ways_of_small_and_large_calls_give_the_same_bits(spec, monkeypatch):
+    calls = [_with_special_values(spec), spec.ordinary()]
+    small = [spec.evaluate(*call) for call in calls]
+    monkeypatch.setattr(quick, "_FEW", 0)
+    monkeypatch.setattr(operator, "_WORTH_REMEMBERING", 0)
+    assert_identical([spec.evaluate(*call) for call in calls], small)
