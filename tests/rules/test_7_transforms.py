@@ -104,7 +104,8 @@ def test_a_compiled_graph_saves_no_bools_of_its_own(spec):
     inputs, extras = spec.ordinary(shape=(40, 50))
     traced = _compiled(spec.call, backend="aot_eager_decomp_partition")
     inputs = [x.requires_grad_() for x in inputs]
-    saved = traced(*inputs, *extras).grad_fn.saved_tensors
+    value = traced(*inputs, *extras)
+    saved = value.grad_fn.saved_tensors
     bools = [x for x in saved if x.dtype is torch.bool and x.numel() == inputs[0].numel()]
     assert saved
     assert len(bools) <= sum(x.dtype is torch.bool for x in extras)
