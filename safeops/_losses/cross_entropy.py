@@ -11,7 +11,7 @@ from torch import Tensor
 from .._engine import check, compat
 from .._engine.arithmetic import clamp_finite, is_infinite
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
-from .._engine.quick import where_positive
+from .._engine.quick import lowest, where_positive
 from .._ops.distribution import UNDERFLOW, Distribution, scaled_product
 from .._ops.quick_distribution import QuickDistribution
 from .classification import Batch, ClassLoss, class_axis, row_factor, run_class_loss
@@ -82,7 +82,7 @@ class CrossEntropy(ClassLoss):
     def _quick_shares(self, batch: Batch, dim: int) -> tuple[Tensor, Tensor]:
         """The targets, with class 0 in rows that don't count, and the rows' shares."""
         target, weights = batch.target, batch.class_weights
-        if batch.mask is None and weights is None and target.min().item() > self.ignore_index:
+        if batch.mask is None and weights is None and lowest(target) > self.ignore_index:
             count = math.prod([target.shape[axis] for axis in self.dims]) if self.mean else 1
             return target, torch.full_like(target, 1 / count, dtype=torch.float64)
         share = widen(target != self.ignore_index)

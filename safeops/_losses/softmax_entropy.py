@@ -14,7 +14,15 @@ from .._engine.arithmetic import clamp_finite, expand_to, is_nan
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.primitives import polynomial
-from .._engine.quick import as_gate, banned, distrust_below, number, quick_exp_, where_positive
+from .._engine.quick import (
+    as_gate,
+    banned,
+    distrust_below,
+    lowest,
+    number,
+    quick_exp_,
+    where_positive,
+)
 from .._ops.distribution import (
     SUMMARY_SIZE,
     UNDERFLOW,
@@ -61,7 +69,7 @@ class SoftmaxEntropy(LogSpaceOperator):
         return excess.log1p_().addcdiv_(gaps, total, value=-1)
 
     def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None = None
     ) -> Tensor:
         softmax = QuickDistribution(self.quick_rows(x, mask), x, peak)
         p = softmax.probabilities()
@@ -153,7 +161,7 @@ class SoftmaxKl(RowOperator):
         ratio = compat.zero_at_or_below(ratio, log_q, -math.inf)
         q = quick_exp_(log_q)
         result = (q * ratio).sum(self.dims, keepdim=True)
-        if not result.min().item() >= _TRUSTED_FROM:
+        if not lowest(result) >= _TRUSTED_FROM:
             differs = ratio.abs().amax(self.dims, keepdim=True)
             # Equal rows are exact, unless all that sets them apart is a class the target bans.
             differs.add_((q == 0).logical_and_(x > -math.inf).any(self.dims, keepdim=True))

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_nan, product
 from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom, widen
-from .._engine.quick import where_positive
+from .._engine.quick import lowest, where_positive
 from .._ops.roots import root
 from .pointwise import PointwiseLoss, Reduction, run_loss
 
@@ -83,7 +83,7 @@ class SqrtDiffLoss(PointwiseLoss):
         slope = pull / roots[wrt]
         if wrt:
             slope, grad = where_positive(y, slope), -grad
-        elif not x.min().item() > 0:
+        elif not lowest(x) > 0:
             # Adding 0 times the target keeps its NaN.
             slope = where_positive(x, slope, -1.0)
             slope = where_positive(x.abs().add_(roots[1]), slope).add_(y, alpha=0)

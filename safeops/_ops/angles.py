@@ -13,7 +13,7 @@ from .._engine import check
 from .._engine.arithmetic import product
 from .._engine.call import run
 from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom
-from .._engine.quick import is_within, number
+from .._engine.quick import is_within, lowest, number
 from .lengths import VectorOperator, divided, nonzero, quick_share
 from .norms import pair_rank
 
@@ -37,7 +37,7 @@ class VectorPair(VectorOperator):
         dot, norms = self.quick_sum(x * y), (x_total * y_total).sqrt_()
         # Each product that underflows is off by a subnormal step, which short vectors magnify.
         size, least = dot.abs(), SMALLEST_NORMAL[x.dtype] * (x.numel() // dot.numel())
-        if not size.min().item() >= least:
+        if not lowest(size) >= least:
             dot.masked_fill_((size < least) & (norms != math.inf), math.nan)
         return dot, x_total, y_total, norms
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import is_nan
 from .._engine.dtypes import cast
-from .._engine.quick import as_gate, banned, where_positive
+from .._engine.quick import as_gate, banned, lowest, where_positive
 from .rows import RowOperator, run_masked
 
 
@@ -50,7 +50,7 @@ class MaskedAmax(RowOperator):
         if rows.mask is not None:
             candidates = banned(as_gate(rows.mask, x), candidates)
         peak = rows.quick_amax(candidates)
-        count = None if peak.min().item() > -math.inf else rows.quick_count(x)
+        count = None if lowest(peak) > -math.inf else rows.quick_count(x)
         return rows, candidates, peak, count
 
     def quick_value(self, x: Tensor, mask: Any) -> Tensor:

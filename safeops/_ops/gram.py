@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL
-from .._engine.quick import is_within
+from .._engine.quick import is_within, lowest
 
 # A squared distance is trusted above this share of |x|**2 + |y|**2.
 _TRUSTED_SHARE = {torch.float32: 2.0**-22, torch.float64: 0.25}
@@ -92,7 +92,7 @@ class _Gram:
     def doubtful(self, squares: Tensor, sums: Tensor) -> Pairs:
         """The pairs for which a matrix product cancels too much. Overwrites `sums`."""
         margin = torch.sub(squares, sums, alpha=self._share, out=sums)
-        if margin.min().item() > 1 / _RANGE:
+        if lowest(margin) > 1 / _RANGE:
             nothing = margin.new_empty(0, dtype=torch.int64)
             return nothing, nothing, nothing
         batch, i, j = (margin > 1 / _RANGE).logical_not_().nonzero().unbind(1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._engine.compat import detach
 from .._engine.dtypes import SMALLEST_NORMAL, cast, wide_dtype, widen
 from .._engine.operator import Operator
+from .._engine.quick import lowest
 from .distribution import UNDERFLOW
 from .rows import Rows, is_distributed
 
@@ -30,10 +31,10 @@ class Segments(Rows):
         # Padding goes to a bin of its own in front, so that too large an index is out of bounds.
         self._dim, self._bins, self._bin_count = op.dims[0], (index + 1).clamp_min(0), count + 1
 
-    def _empty_bins(self, x: Tensor, fill: float) -> Tensor:
+    def _empty_bins(self, x: Tensor, fill: float, dtype: torch.dtype | None = None) -> Tensor:
         shape = list(x.shape)
         shape[self._dim] = self._bin_count
-        return x.new_full(shape, fill)
+        return x.new_full(shape, fill, dtype=dtype)
 
     def _without_padding(self, bins: Tensor) -> Tensor:
         return bins.narrow(self._dim, 1, self._bin_count - 1).clone()
@@ -77,7 +78,7 @@ class QuickSegments(Segments):
     """For shortcuts. Without a negative index it needs no mask and no bin for padding."""
 
     def __init__(self, op: Operator, index: Tensor, count: int) -> None:
-        if index.min().item() < 0:
+        if lowest(index) < 0:
             super().__init__(op, index, count)
         else:
             self.op, self.mask = op, None
@@ -88,9 +89,7 @@ class QuickSegments(Segments):
 
     def sum(self, x: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """`change` makes the terms of a widened part of x, in place."""
-        shape = list(x.shape)
-        shape[self._dim] = self._bin_count
-        total = x.new_zeros(shape, dtype=torch.float64)
+        total = self._empty_bins(x, 0, torch.float64)
         for bins, index, part in self._parts(total, self._bins.expand_as(x), x):
             terms = widen(part)
             bins.scatter_add_(self._dim, index, terms if change is None else change(terms))
@@ -125,14 +124,14 @@ class QuickSegments(Segments):
     def spread_narrowed(self, factor: Tensor) -> Tensor:
         """A float64 factor per group, spread as float32, and NaN where that loses its digits."""
         narrow, size, least = factor.float(), factor.abs(), SMALLEST_NORMAL[torch.float32]
-        if not size.min().item() >= least:
+        if not lowest(size) >= least:
             narrow.masked_fill_((size < least) & (size > 0), math.nan)
         return self.spread(narrow)
 
     def checked_masses(self, masses: Tensor, x: Tensor, total: Tensor) -> Tensor:
         """`masses`, which is exp(x), with NaN where a small total magnifies their underflow."""
         least = SMALLEST_NORMAL[x.dtype]
-        if masses.min().item() >= least or total.min().item() >= _LIGHT:
+        if lowest(masses) >= least or lowest(total) >= _LIGHT:
             return masses
         lost = (
             (masses < least) & (x > -2 * UNDERFLOW) & (self.spread(cast(total, x.dtype)) < _LIGHT)

@@ -12,7 +12,7 @@ from .._engine import check
 from .._engine.arithmetic import is_infinite, saturate
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, wide_dtype, widen
 from .._engine.operator import Operator
-from .._engine.quick import is_within
+from .._engine.quick import is_within, lowest
 
 # Stands for inf among widened float32 numbers: they vanish beside it, and its cube still fits.
 _INFINITY = 2.0**300
@@ -145,6 +145,6 @@ def quick_share(grad: Tensor, divisor: Tensor) -> Tensor:
     """`grad / divisor`, and NaN where that underflows."""
     share = grad / divisor
     size, least = share.abs(), SMALLEST_NORMAL[share.dtype]
-    if not size.min().item() >= least:
+    if not lowest(size) >= least:
         share.masked_fill_((size < least) & (grad != 0) & (divisor != math.inf), math.nan)
     return share

@@ -13,7 +13,7 @@ from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan, p
 from .._engine.call import run
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, widen
 from .._engine.elementwise import Elementwise
-from .._engine.quick import distrust_below, gated, where_positive
+from .._engine.quick import distrust_below, gated, lowest, where_positive
 from .quotients import distrust_underflow
 
 
@@ -77,14 +77,14 @@ class Power(Elementwise):
         base = self.quick_base(x, p)
         # Adding 0 times the operands keeps a NaN that `pow` would drop.
         result = self.quick_power(base, p).add_(x, alpha=0).add_(p, alpha=0)
-        if p.min().item() >= 0:
+        if lowest(p) >= 0:
             return result
         return gated(base.abs() + p.sign().add_(1), result, self.fill)
 
     def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Any, ...]:
         """The base's size unless all are positive, the base with 1 for 0, and its power."""
         base = self.quick_base(x, p)
-        size = None if base.min().item() > 0 else base.abs()
+        size = None if lowest(base) > 0 else base.abs()
         if size is not None:
             base = torch.eq(base, 0, out=torch.empty_like(base)).add_(base)
         whole = self.quick_power(base, p).add_(p, alpha=0)
@@ -148,7 +148,7 @@ class SafePow(Power):
         return ((x < 0) & _is_fractional(p)) | self.pole(x, p)
 
     def quick_base(self, x: Tensor, p: Tensor) -> Tensor:
-        if x.min().item() >= 0:
+        if lowest(x) >= 0:
             return x
         # An infinite exponent counts as whole.
         return x - where_positive(p.frac().abs_().nan_to_num_(0), x.clamp_max(0))

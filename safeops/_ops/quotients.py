@@ -10,13 +10,13 @@ from .._engine.arithmetic import product
 from .._engine.call import run
 from .._engine.dtypes import SMALLEST_NORMAL
 from .._engine.elementwise import Elementwise
-from .._engine.quick import distrust_below, gated, where_positive
+from .._engine.quick import distrust_below, gated, lowest, where_positive
 
 
 def distrust_underflow(result: Tensor, factor: Tensor, margin: int = 1) -> Tensor:
     """For shortcuts: NaN where `result` has lost digits, unless a `factor` of 0 makes it exact."""
     size, limit = result.abs(), SMALLEST_NORMAL[result.dtype] * margin
-    if size.min().item() >= limit:
+    if lowest(size) >= limit:
         return result
     return distrust_below(result, size.sub_(factor.sign().abs_().sub_(1)), limit)
 
@@ -70,7 +70,7 @@ class SafeDiv(Quotient):
 
     def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
         size = b.abs()
-        return (None if size.min().item() > 0 else size,)
+        return (None if lowest(size) > 0 else size,)
 
     def quick_gradient(
         self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, gate: Tensor | None

@@ -34,11 +34,8 @@ class LogSpaceOperator(RowOperator):
         softmax = self.distribution(*operands)
         return softmax.is_empty() if self.reduces else softmax.each(softmax.is_empty()) > 0
 
-    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        """In place of the peaks that `quick_distribution` remembers."""
-        return (None,)
-
     def quick_distribution(self, x: Tensor, mask: Any) -> QuickDistribution:
+        """For `quick_value`: remembers the peaks, which `quick_gradient` can do without."""
         softmax = QuickDistribution(self.quick_rows(x, mask), x)
         self.remember(softmax.peak)
         return softmax
@@ -103,7 +100,7 @@ class MaskedLogSoftmax(LogSpaceOperator):
         return result if softmax.gate is None else where_positive(softmax.gate, result, self.fill)
 
     def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None
+        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None = None
     ) -> Tensor:
         softmax = QuickDistribution(self.quick_rows(x, mask), x, peak)
         rows, p = softmax.rows, softmax.probabilities()
