@@ -28,6 +28,19 @@ def pytest_addoption(parser):
         help="test every operator fused in all four dtypes, not just float32",
     )
     parser.addoption("--device", help="test on this device alone, not on the CPU and any GPU")
+    parser.addoption("--dtype", help="of the tests that take a dtype, run only this one's")
+    parser.addoption("--instant", action="store_true", help="show each failure as it happens")
+
+
+def pytest_configure(config):
+    if config.getoption("--instant") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Instant())
+
+
+class _Instant:
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
 
 
 def _skip_if_on(mode, set_fusion=so.set_fusion):

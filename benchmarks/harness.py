@@ -2,11 +2,13 @@
 
 import csv
 import math
+import multiprocessing
 import os
 import platform
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -44,18 +46,23 @@ def time_interleaved(steps, device="cpu", rounds=15, round_seconds=0.004):
     """
     on_gpu = torch.device(device).type == "cuda"
     # One thread's own clock doesn't count the time that other programs take.
-    clock = time.perf_counter if on_gpu or torch.get_num_threads() > 1 else time.thread_time
+    clock = time.perf_counter if torch.get_num_threads() > 1 else time.thread_time
 
     def measure(step, calls):
         step()
-        if on_gpu:
-            torch.cuda.synchronize()
-        start = clock()
+        if not on_gpu:
+            start = clock()
+            for _ in range(calls):
+                step()
+            return (clock() - start) / calls
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        start.record()
         for _ in range(calls):
             step()
-        if on_gpu:
-            torch.cuda.synchronize()
-        return (clock() - start) / calls
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / calls
 
     calls = {name: math.ceil(round_seconds / measure(step, 2)) for name, step in steps.items()}
     samples = {name: [] for name in steps}
@@ -69,17 +76,24 @@ def time_interleaved(steps, device="cpu", rounds=15, round_seconds=0.004):
     return summary
 
 
-def read_rows(name):
-    path = RESULTS / f"{name}.csv"
+def on_all_cores(function, jobs):
+    """The results in order. Each process is new, since CUDA doesn't survive a fork."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), context) as pool:
+        yield from pool.map(function, jobs)
+
+
+def read_rows(name, folder=RESULTS):
+    path = folder / f"{name}.csv"
     if not path.exists():
         return []
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
 
 
-def write_rows(name, rows):
-    RESULTS.mkdir(exist_ok=True)
-    with (RESULTS / f"{name}.csv").open("w", newline="") as file:
+def write_rows(name, rows, folder=RESULTS):
+    folder.mkdir(exist_ok=True)
+    with (folder / f"{name}.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
@@ -96,6 +110,6 @@ def provenance(rows):
     return f"Measured on {'; '.join(sorted(places))}.\n"
 
 
-def write_table(name, text):
-    TABLES.mkdir(exist_ok=True)
-    (TABLES / f"{name}.md").write_text(text)
+def write_table(name, text, folder=TABLES):
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name}.md").write_text(text)

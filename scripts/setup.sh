@@ -15,6 +15,12 @@ set_up() {
     PATH="$(cd "$venv" && pwd)/bin:$PATH"
 }
 
+# A CUDA build of torch brings Triton, and takes several GB.
+set_up_with_triton() {
+    local torch=${SAFEOPS_TORCH:-2.11.0}
+    SAFEOPS_VENV=${SAFEOPS_VENV:-.venv-$torch} SAFEOPS_TORCH=$torch set_up test
+}
+
 run_tests() {
     pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
 }

@@ -28,17 +28,34 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, or --device cpu for a rehearsal")
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all-kernels"):
         items[:] = [item for item in items if not _is_extra_kernel(item)]
+    if given := config.getoption("--dtype"):
+        items[:] = [item for item in items if _dtype_of(item) is getattr(torch, given)]
+    if not config.getoption("--device"):
+        on_cpu = {item for item in items if _params(item).get("device") == "cpu"}
+        items[:] = [x for x in items if not (x in on_cpu and x.get_closest_marker("gpu"))]
+
+
+def _params(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def _dtype_of(item):
+    return _params(item).get("dtype", torch.float32)
 
 
 def _is_extra_kernel(item):
     """Each kernel compiles for over a second, so by default only core records get every dtype."""
-    params = getattr(getattr(item, "callspec", None), "params", {})
+    params = _params(item)
     if params.get("path") != "fused" or "spec" not in params or params["spec"].core:
         return False
-    return params["spec"].fused and params.get("dtype", torch.float32) != torch.float32
+    return params["spec"].fused and _dtype_of(item) != torch.float32
 
 
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))

@@ -1,7 +1,7 @@
 """The demo shows what it claims."""
 
 from examples import denoise
-from safeops._engine import compiler, kernels
+from safeops._engine.fusion import kernels, plans
 
 
 def test_torch_turns_nan_and_safeops_halves_the_loss(tmp_path, capsys):
@@ -18,9 +18,9 @@ def test_without_a_compiler_it_says_so_and_runs_plain(tmp_path, capsys, monkeypa
     def no_compiler(*_):
         raise OSError("no compiler")
 
-    monkeypatch.setattr(compiler, "_compile", no_compiler)
-    monkeypatch.setattr(compiler, "_kernels", {})
-    monkeypatch.setattr(kernels, "_plans", {})
+    monkeypatch.setattr(kernels, "_compile", no_compiler)
+    monkeypatch.setattr(kernels, "_kernels", {})
+    monkeypatch.setattr(plans, "_plans", {})
     runs, _, _ = denoise.main(["--steps", "3", "--picture", str(tmp_path / "picture.png")])
     assert len(runs["safeops"].losses) == 3
     assert "Running on the plain path instead." in capsys.readouterr().out

@@ -38,14 +38,22 @@ class Aggregate(Operator):
     #: (*inputs): the work that those two share, and must leave as it is.
     quick_term_shared: ClassVar[Callable[..., tuple[Any, ...]]] = Operator._no_statistics
 
-    def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
+    def denominator(self, *operands: Any) -> Tensor | None:
         if not self.mean:
-            return ()
+            return None
         x, mask = operands[0], operands[-1]
         if mask is None and self.group is None:
             size = math.prod(x.shape[dim] for dim in self.dims)
-            return (x.new_full((1,) * x.ndim, size, dtype=wide_dtype(x)),)
-        return (self.sum(self._weights(x, mask).expand_as(x)),)
+            return x.new_full((1,) * x.ndim, size, dtype=wide_dtype(x))
+        return self.sum(self._weights(x, mask).expand_as(x))
+
+    def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
+        total = self.denominator(*operands) if self.whole is None else self.whole
+        return () if total is None else (total,)
+
+    def divisible_axes(self, operands: Operands) -> list[int]:
+        # Ranks exchange sums, where blocks would give them shares of the mean.
+        return list(range(-operands[0].ndim, 0)) if self.group is None else []
 
     def value(self, *operands: Any) -> Tensor:
         inputs, mask, divisor = self._unpack(operands)
@@ -130,6 +138,8 @@ class Aggregate(Operator):
             weight = self._quick_sum(weights)
         else:
             weights = expand_to(as_gate(mask, x), x)
+        if self.whole is not None:
+            weight = cast(self.whole, x.dtype)
         return weights, weight, self.quick_term_shared(*inputs)
 
     def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:

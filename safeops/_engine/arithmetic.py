@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .compat import detach, is_differentiated
-from .dtypes import LARGEST, has_headroom, widen
+from .dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, widen
 
 # No sum of fewer than 2**64 finite terms overflows once they are scaled by this.
 SUM_SCALE = 2.0**-64
@@ -104,6 +104,14 @@ def product(*factors: Tensor, over: Sequence[Tensor] = ()) -> Tensor:
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:
     """(f, e) with x = f * 4**e exactly, and f between 1/4 and 4 unless x is 0 or not finite."""
+    if x.dtype is torch.float32 and not x.is_mps:
+        # Only a GPU kernel gets here, where a logarithm costs ten times as much as its bits.
+        subnormal = x.abs() < SMALLEST_NORMAL[x.dtype]
+        x = torch.where(subnormal, x * 4.0**12, x)
+        bits = (x.view(torch.int32) >> 24) & 127
+        whole = torch.where(is_finite(x) & (x != 0), bits - 63, 0)
+        scale = ((127 - whole) << 23).view(torch.float32)
+        return x * scale * scale, torch.where(subnormal, whole - 12, whole).float()
     exponent = (detach(x).abs().log2() / 2).trunc()
     exponent = torch.where(is_finite(exponent), exponent, 0)
     scale = (-exponent).exp2()

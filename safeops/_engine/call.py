@@ -116,11 +116,18 @@ def _promote(op: Operator, operands: tuple[Any, ...], count: int) -> tuple[Any, 
             if position < count and not x.is_floating_point():
                 x = x.to(exact)
             if x.device != device:
-                x = x.to(device, non_blocking=True)
+                x = _moved(x, device)
         elif x is not None:
             x = torch.scalar_tensor(x, dtype=exact, device=device)
         results.append(x)
     return results, dtype
+
+
+def _moved(x: Tensor, device: torch.device) -> Tensor:
+    """For a 0-d CPU tensor. A CUDA graph can capture a fill, but not a copy."""
+    if check.can_look_at(x) and not x.requires_grad:
+        return torch.scalar_tensor(x.item(), dtype=x.dtype, device=device)
+    return x.to(device, non_blocking=True)
 
 
 def _autocast_covers(device: torch.device) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .arithmetic import any_of, clamp_finite, expand_to, is_finite, saturate
-from .compat import detach
+from .compat import assert_async, detach
 from .dtypes import LARGEST, cast, widen
 from .operator import Operands, Operator, divided_sum
 
@@ -22,6 +22,15 @@ def promote(op: Operator, operands: Operands) -> list[Tensor]:
         if x is not None and x.dtype is not dtype and x.is_floating_point():
             promoted[position] = x.to(dtype=dtype)
     return promoted
+
+
+def assert_valid(op: Operator, operands: Operands) -> None:
+    """Refuses wrong values without reading any."""
+    for flags, message in op.objections(operands):
+        wrong = flags.any()
+        # A DTensor has no rule for the assertion, so each rank answers for its own shard.
+        wrong = wrong.to_local() if hasattr(wrong, "to_local") else wrong
+        assert_async(~wrong, f"{op.name}: {message}")
 
 
 def value(op: Operator, operands: Operands) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -79,7 +88,8 @@ def _fit(op: Operator, gradient: Tensor, reach: Tensor, x: Tensor) -> Tensor:
         terms = saturate(gradient, unless=~is_finite(reach), dtype=op.compute_dtype)
         terms = cast(terms, op.compute_dtype)
         gradient = divided_sum(lambda s: (widen(terms) * s).sum(dims, keepdim=True), None, terms)
-        may_overflow = may_overflow.expand_as(terms).to(terms.dtype).sum(dims, keepdim=True) > 0
+        may_overflow = may_overflow[(None,) * (terms.ndim - may_overflow.ndim)]
+        may_overflow = may_overflow.to(terms.dtype).sum(dims, keepdim=True) > 0
     return cast(saturate(gradient, may_overflow, x.dtype), x.dtype).reshape(x.shape)
 
 

@@ -16,6 +16,8 @@ from . import compat
 from .dtypes import FLOATS
 
 _CPU = torch.device("cpu")
+NEGATIVE_WEIGHTS = "a float mask holds weights, which can't be negative"
+MASK_CONVERSIONS = "Pass mask != 0 for a 0/1 mask, or mask == 0 for an additive (0/-inf) one."
 
 
 def tensor(function: str, name: str, value: Any) -> None:
@@ -149,17 +151,13 @@ def mask(function: str, value: Any, shape: Sequence[int], *, weights: bool) -> T
 
 
 def _weights(function: str, value: Tensor, allowed: bool) -> Tensor:
-    conversions = "Pass mask != 0 for a 0/1 mask, or mask == 0 for an additive (0/-inf) one."
     if not allowed:
         raise TypeError(
-            f"{function}: mask must be bool or integer, got {value.dtype}. {conversions}"
+            f"{function}: mask must be bool or integer, got {value.dtype}. {MASK_CONVERSIONS}"
         )
     value = value.detach()
     if can_look_at(value) and (lowest := value.min().item()) < 0:
-        raise ValueError(
-            f"{function}: a float mask holds weights, which can't be negative, got {lowest:g}. "
-            + conversions
-        )
+        raise ValueError(f"{function}: {NEGATIVE_WEIGHTS}, got {lowest:g}. {MASK_CONVERSIONS}")
     return value
 
 

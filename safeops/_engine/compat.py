@@ -1,13 +1,14 @@
-"""Every private torch API that the engine uses, and every version workaround."""
+"""Every version workaround, and the private torch APIs outside `fusion/inductor.py`."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from torch.autograd import forward_ad
 
 _C: Any = torch._C
 
-#: The oldest torch whose Inductor `compile_with_inductor` has been tested with.
-OLDEST_FOR_FUSION = "2.13"
-CAN_FUSE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= (2, 13)
+#: The oldest torch whose Inductor can be told to divide exactly and keep subnormals.
+OLDEST_FOR_FUSION = "2.11"
+_VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+CAN_FUSE = _VERSION >= (2, 11)
 
 autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
+is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 transform_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
 # A new tensor on the same memory that autograd doesn't know as a view, so it may change in place.
 reinterpret: Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]
@@ -36,6 +39,7 @@ _CAN_SEE_HOOKS = hasattr(_C._autograd, "_top_saved_tensors_default_hooks")
 _ORDINARY_KEY = re.compile(r"(Autograd|Autocast)?(CPU|CUDA)|ADInplaceOrView")
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _ordinary_key_sets: set[int] = set()
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def is_differentiated() -> bool:
@@ -82,6 +86,17 @@ def is_recording_graph() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None or (
         torch.compiler.is_compiling()
     )
+
+
+def is_traced_or_transformed() -> bool:
+    return is_recording_graph() or transform_is_active() or _C._is_tracing()
+
+
+def is_plain_tensor(x: Tensor | None) -> bool:
+    """Whether x is absent, or a tensor that is no subclass and stands for no batch."""
+    if x is None:
+        return True
+    return type(x) in _ORDINARY_TYPES and not _C._functorch.is_legacy_batchedtensor(x)
 
 
 def wraps_tensors(x: Tensor | None) -> bool:
@@ -146,21 +161,103 @@ def all_reduce(tensor: Tensor, reduction: str, group_name: str) -> Tensor:
     return collectives.wait_tensor(result)
 
 
+def collective_ops() -> tuple[Any, Any]:
+    """The two ops that `all_reduce` puts into a graph."""
+    collectives = torch.ops._c10d_functional
+    return collectives.all_reduce.default, collectives.wait_tensor.default
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Raises on the CPU. On an accelerator it doesn't wait, and a later call fails."""
+    torch._assert_async(condition, message)
+
+
+class UnsupportedError(Exception):
+    """No kernel can be built here, as is known without trying."""
+
+
+def check_support(device: torch.device, dtypes: Collection[torch.dtype]) -> None:
+    if not CAN_FUSE:
+        raise UnsupportedError(f"it needs torch {OLDEST_FOR_FUSION}, got {torch.__version__}")
+    if device.type != "cuda":
+        return
+    if not importlib.util.find_spec("triton"):
+        raise UnsupportedError("Triton is not installed")
+    major = torch.cuda.get_device_properties(device).major
+    if major < 7:
+        raise UnsupportedError("Triton needs a GPU of compute capability 7.0")
+    if major < 8 and torch.bfloat16 in dtypes:
+        raise UnsupportedError("bfloat16 kernels need a GPU of compute capability 8.0")
+
+
+@contextlib.contextmanager
+def free_to_wait() -> Iterator[None]:
+    """Lifts `torch.cuda.set_sync_debug_mode`."""
+    mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+@contextlib.contextmanager
+def compiling_alone() -> Iterator[bool]:
+    """Keeps `torch.compile` from starting in other threads. False if it is already under way.
+
+    On torch 2.11, Inductor's options and the table of decompositions are process-wide.
+    """
+    lock = importlib.import_module("torch._dynamo.convert_frame").compile_lock
+    alone = lock.acquire(blocking=False)
+    try:
+        yield alone
+    finally:
+        if alone:
+            lock.release()
+
+
+@contextlib.contextmanager
+def compiling_for(device: torch.device) -> Iterator[None]:
+    """For a thread of its own, which would otherwise start a context on the first GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if device.type != "cuda" or _VERSION < (2, 13) or not torch.version.cuda:
+        yield
+        return
+    # From torch 2.13, `emulate_precision_casts` has the whole process look for the CUDA toolkit's
+    # libdevice, unless one has been chosen. The kernels are checked with Triton's own.
+    knobs = importlib.import_module("triton.knobs").nvidia
+    backend: Any = importlib.import_module("triton.backends.nvidia").__path__[0]
+    with knobs.scope():
+        own = os.path.join(backend, "lib", "libdevice.10.bc")
+        knobs.libdevice_path = knobs.libdevice_path or own
+        yield
+
+
 @contextlib.contextmanager
 def inductor_cache_in(folder: str) -> Iterator[None]:
-    """Points Inductor at another cache, and has it forget what it failed to load."""
-    variable = "TORCHINDUCTOR_CACHE_DIR"
-    previous = os.environ.get(variable)
-    os.environ[variable] = folder
+    """Points Inductor and Triton at another cache, and has them forget what failed to load."""
+    previous = {name: os.environ.get(name) for name in _CACHE_VARIABLES}
+    os.environ.update(dict.fromkeys(_CACHE_VARIABLES, folder))
     try:
         if utils := sys.modules.get("torch._inductor.utils"):
             utils.clear_caches()
         yield
     finally:
-        if previous is None:
-            del os.environ[variable]
-        else:
-            os.environ[variable] = previous
+        for name, value in previous.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def mended_decompositions() -> dict[Any, Callable[..., Tensor]]:
+    """Before torch 2.13, Triton's code for a reciprocal is an approximate division."""
+    if _VERSION >= (2, 13):
+        return {}
+    return {torch.ops.aten.reciprocal.default: lambda x: x.new_ones(()) / x}
 
 
 def store_op() -> Callable[[Tensor], Tensor]:
@@ -168,57 +265,3 @@ def store_op() -> Callable[[Tensor], Tensor]:
     importlib.import_module("torch._inductor.test_operators")
     op: Callable[[Tensor], Tensor] = torch.ops._inductor_test.realize.default
     return op
-
-
-def compile_with_inductor(
-    function: Callable[..., list[Tensor]],
-    rewrite: Callable[[torch.fx.GraphModule], None],
-    make_examples: Callable[[list[Any]], list[Tensor]],
-    size_hints: Sequence[int],
-    options: dict[str, Any],
-    cache_tag: str,
-) -> tuple[Callable[[list[Tensor]], Sequence[Tensor]], list[Tensor]]:
-    """Compiles `function` for any sizes above 1; also returns its fake results.
-
-    This enters Inductor below Dynamo and AOTAutograd, whose wrappers cost more per call than a
-    small kernel does. Nothing but sizes and strides is checked when the kernel runs.
-    """
-    from torch._dynamo.source import ConstantSource
-    from torch._functorch.compile_utils import fx_graph_cse
-    from torch._guards import TracingContext, tracing
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx_inner
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.virtualized import V
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
-    shapes = ShapeEnv()
-    fake_mode = FakeTensorMode(shape_env=shapes)
-    sizes = []
-    for position, hint in enumerate(size_hints):
-        source = ConstantSource(f"size{position}")
-        symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        shapes.constrain_symbol_range(symbol, 2, 2**62)
-        sizes.append(shapes.create_symintnode(symbol, hint=hint, source=source))
-
-    with fake_mode:
-        examples = make_examples(sizes)
-    compiler_config: Any = torch.compiler.config
-    with config.patch(options), compiler_config.patch(cache_key_tag=cache_tag):
-        trace = make_fx(lambda *xs: function(*xs), select_decomp_table(), tracing_mode="symbolic")
-        traced = trace(*examples)
-        traced.graph.eliminate_dead_code()
-        # An operator's methods each start from the inputs, so they repeat each other's work.
-        # The new module also leaves behind the shape environment, which the cache can't hash.
-        graph = torch.fx.GraphModule(traced, fx_graph_cse(traced.graph))
-        rewrite(graph)
-        output: Any = graph.graph.output_node()
-        results = [node.meta["val"] for node in output.args[0]]
-        # Without these two, Inductor may pad or reorder the results' strides.
-        output.meta["user_visible_output_idxs"] = list(range(len(results)))
-        output.meta["original_output_strides"] = [result.stride() for result in results]
-        with tracing(TracingContext(fake_mode)), V.set_fake_mode(fake_mode):
-            compiled: Any = compile_fx_inner(graph, examples, is_inference=True)
-    return compiled.current_callable, results

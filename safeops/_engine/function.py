@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import careful, compat, fusion, holding, kernels, observers, shortcut, staging
+from . import blocks, careful, compat, fusion, holding, observers, shortcut, staging
+from .fusion import plans
 from .operator import Operands, Operator
 
 
@@ -32,11 +34,20 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
     """
     if observers.active:
         observers.notify(op, operands)
-    if ordinary and fusion.enabled and (plan := kernels.plan_for(op, operands)):
-        result, *statistics = plan.forward([*operands])
+    first = operands[0]
+    plan = plans.plan_for(op, operands) if ordinary and fusion.covers(first) else None
+    if plan and (found := plan.forward([*operands], op.group)):
+        result, *statistics = found
         if plan.reads_result:
             holding.hold(op, result)
+        if op.group is not None:
+            op.agreed = plan.in_axes(statistics)
         return result, (plan, statistics), None
+
+    if not (ordinary and first.is_cpu):
+        careful.assert_valid(op, operands)
+    if _is_large(first) and (cut := blocks.cut(op, operands)):
+        return _drop_axes(op, cut.value(_block_value)), None, None
     if ordinary and _has_shortcut(op, operands):
         result = shortcut.value(op, operands)
         if op.dims and (dropped := op.dropped):
@@ -45,7 +56,23 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
         return result, None, op.__dict__.pop("remembered", ())
     if not ordinary and staging.applies(operands):
         operands = staging.for_forward(operands)
-    return _drop_axes(op, careful.value(op, operands)[0]), None, None
+    result, kept = careful.value(op, operands)
+    if op.group is not None:
+        op.agreed = kept
+    return _drop_axes(op, result), None, None
+
+
+def _is_large(x: Tensor) -> bool:
+    # Comparing a symbol would tie a traced graph to one side of the limit.
+    return type(size := x.numel()) is int and size > blocks.WHOLE_ON_CPU
+
+
+def _block_value(op: Operator, operands: Operands) -> Tensor:
+    if compat.are_ordinary(operands) and _has_shortcut(op, operands):
+        result = shortcut.value(op, operands)
+        op.__dict__.pop("remembered", ())
+        return result
+    return careful.value(op, operands)[0]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -63,29 +90,61 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # A gradient may change it in place, and backward may run again.
         ctx.remembered = ()
         found = shortcut.gradients(op, wanted, _restore_axes(op, grad), operands, remembered)
-    elif fused and (launch := fused[0].backward(wanted, grad, operands)):
-        plan, statistics = fused
-        arguments = [*operands, *statistics, grad]
-        if plan.reads_result:
-            result = holding.take(op)
-            arguments.append(plan.forward([*operands])[0] if result is None else result)
-        found = launch(arguments)
-    else:
-        formula = shortcut.gradients if _has_shortcut(op, operands) else careful.gradients
-        found = formula(op, wanted, _restore_axes(op, grad), operands)
+    elif not (fused and (found := _fused_backward(op, wanted, grad, operands, *fused))):
+        found = _plain_backward(op, wanted, _restore_axes(op, grad), operands)
     results: list[Tensor | None] = [None] * len(needed)
     for position, wrt in enumerate(wanted):
         results[wrt + 1] = found[position]
     return tuple(results)
 
 
+def _fused_backward(
+    op: Operator,
+    wanted: tuple[int, ...],
+    grad: Tensor,
+    operands: Operands,
+    plan: plans.Plan,
+    statistics: Sequence[Tensor],
+) -> list[Tensor]:
+    """Nothing if the plain path must."""
+    if not (launch := plan.backward(wanted, grad, operands)):
+        return []
+    arguments = [*operands, *statistics, grad]
+    if plan.reads_result:
+        result = holding.take(op)
+        arguments.append(plan.result([*operands]) if result is None else result)
+    return launch(arguments, op.group) or []
+
+
+def _plain_backward(
+    op: Operator, wanted: Sequence[int], grad: Tensor, operands: Operands
+) -> list[Tensor]:
+    if _is_large(operands[0]) and (cut := blocks.cut(op, operands, wanted)):
+        return cut.gradients(_block_gradients, wanted, grad)
+    return _block_gradients(op, wanted, grad, operands)
+
+
+def _block_gradients(
+    op: Operator, wanted: Sequence[int], grad: Tensor, operands: Operands
+) -> list[Tensor]:
+    if compat.are_ordinary((grad, *operands)) and _has_shortcut(op, operands):
+        return shortcut.gradients(op, wanted, grad, operands)
+    return careful.gradients(op, wanted, grad, operands, op.agreed)
+
+
 def _careful_backward(
     op: Operator, wanted: tuple[int, ...], grad: Tensor, operands: Operands
 ) -> list[Tensor]:
-    """For a pass that is traced, transformed or differentiated."""
+    """For a pass that is traced, transformed, differentiated or watched by a dispatch mode."""
     smooth, statistics = compat.is_differentiated(), None
-    if not smooth and staging.applies((grad, *operands)):
+    if not smooth and op.group is None and staging.applies((grad, *operands)):
         operands, statistics = staging.for_backward(op, grad, operands)
+    elif not (smooth or compat.transform_is_active()) and compat.is_plain_tensor(grad):
+        return _plain_backward(op, wanted, _restore_axes(op, grad), operands)
+    elif op.whole is not None:
+        # Ranks that didn't cut their call exchange the denominator again.
+        op = copy.copy(op)
+        op.whole = None
     grad = _restore_axes(op, grad)
     return careful.gradients(op, wanted, grad, operands, statistics, smooth=smooth)
 
@@ -183,6 +242,9 @@ class _Transformable(torch.autograd.Function):
                 x = x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
                 x = x[(slice(None), *[None] * (rank + 1 - x.ndim))]
             batched.append(x)
+        # `check` can't read a batched tensor, and on the CPU nothing after it looks.
+        if batched[0].is_cpu and compat.are_ordinary(batched):
+            careful.assert_valid(op, batched)
         return apply(op, batched), 0
 
 

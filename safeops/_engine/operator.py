@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import collective
 from .arithmetic import SUM_SCALE, expand_to, freeze, is_finite, is_infinite, is_nan, saturate
+from .check import MASK_CONVERSIONS, NEGATIVE_WEIGHTS
 from .compat import detach
 from .dtypes import has_headroom, widen
 
@@ -45,9 +46,11 @@ class Operator:
     takes_numbers: ClassVar[bool] = False
     #: Whether the result has size 1 along `dims`, as a sum has, and not that of the input.
     reduces: ClassVar[bool] = True
-    #: Whether the operands broadcast with each other. If not, the operator is never fused.
+    #: Whether the operands broadcast with each other. If not, only a `length_option` is fused.
     aligned: ClassVar[bool] = True
     fusable: ClassVar[bool] = True
+    #: The int option that is the result's size along `dims`. A kernel serves all its values.
+    length_option: ClassVar[str | None] = None
     #: False spares a kernel the saturation, where every value fits and no slope is above 1.
     can_overflow: ClassVar[bool] = True
     #: Whether a CPU kernel makes so many passes that it had better finish one row before the next.
@@ -68,6 +71,10 @@ class Operator:
     under_autocast: bool
     #: The forward pass's, in the CPU backward kernel of an operator that `holds_result`.
     result: Tensor | None = None
+    #: In a call that is cut into `blocks`, the `denominator` of them all.
+    whole: Tensor | None = None
+    #: With a `group`, the forward pass's statistics, so that backward needn't exchange them again.
+    agreed: Sequence[Tensor] | None = None
     # What the forward pass leaves for the first backward pass.
     remembered: tuple[Any, ...]
     held: tuple[Tensor, int]
@@ -116,6 +123,36 @@ class Operator:
     def has_shortcut(self) -> bool:
         """Whether the result has elements if the operands have, so that a shortcut can look."""
         return True
+
+    def weights(self, operands: Operands) -> Tensor | None:
+        """The mask, if it holds weights."""
+        mask = operands[-1] if len(operands) > len(self.arguments) else None
+        return mask if mask is not None and mask.is_floating_point() else None
+
+    def objections(self, operands: Operands) -> list[tuple[Tensor, str]]:
+        """Flags for the values that `check` refuses where it can read them, and what is wrong."""
+        weights = self.weights(operands)
+        if weights is None or not weights.numel():
+            return []
+        return [(weights.amin() <= -1, f"{NEGATIVE_WEIGHTS}. {MASK_CONVERSIONS}")]
+
+    def needs_headroom(self, operands: Operands) -> bool:
+        """Whether a GPU kernel on float32 or half inputs must still work in float64."""
+        # A weight times a term can leave float32's range either way, and ranks must exchange the
+        # same sums on every path.
+        extras = operands[len(self.arguments) :]
+        return self.group is not None or any(
+            x is not None and x.is_floating_point() for x in extras
+        )
+
+    def divisible_axes(self, operands: Operands) -> list[int]:
+        """The axes that `blocks` may cut. Along one of `dims`, the blocks' results must add up."""
+        axes = range(-operands[0].ndim, 0)
+        return [axis for axis in axes if axis not in self.dims] if self.aligned else []
+
+    def denominator(self, *operands: Any) -> Tensor | None:
+        """What a mean divides by. It is the first statistic, and adds up over blocks."""
+        return None
 
     def remember(self, *shared: Any, size: int = 0) -> None:
         """For `quick_value`: spares backward `quick_shared`, which would give these very numbers.

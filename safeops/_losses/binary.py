@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_finite, magnitude
-from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
+from .._engine.dtypes import SMALLEST_NORMAL, cast, widen, widen_always
 from .._engine.primitives import log1p_of_fraction, tanh
 from .._engine.quick import distrust_below, number, where_positive
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
@@ -146,7 +146,7 @@ class SigmoidFocalLoss(PointwiseLoss):
     def parts(self, x: Tensor, y: Tensor) -> tuple[Sides, Tensor, Tensor, Tensor]:
         """The sides, `exp(-abs(x))`, the cross-entropy less its `miss`, and `1 - p_t`."""
         if not self.squares:
-            x, y = widen(x), widen(y)
+            x, y = widen_always(x), widen_always(y)
         sides = Sides.of(x, y, 1 - y)
         tail = (-sides.size).exp()
         return (
@@ -173,6 +173,9 @@ class SigmoidFocalLoss(PointwiseLoss):
             balance = self.balanced(torch.ones_like(y), y)
             weight, x = weight * balance, _finite_where(balance == 0, x)
         sides, _, bend, error = self.parts(x, y)
+        if self.squares:
+            # The error's square can underflow where its product with a large logit doesn't.
+            return weight * error * (sides.miss() + bend) * error
         return self.focused(weight, error) * (sides.miss() + bend)
 
     def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -187,7 +190,7 @@ class SigmoidFocalLoss(PointwiseLoss):
         return _signed(x, cast(self.focused(self.balanced(grad, y), error) * slope, grad.dtype))
 
     def target_slope(self, x: Tensor, y: Tensor) -> Tensor:
-        x, y = widen(x), widen(y)
+        x, y = widen_always(x), widen_always(y)
         (size, against, _), _, bend, error = self.parts(x, y)
         entropy = against * size + bend
         # Once the error underflows, it and the entropy both are exp(-size).

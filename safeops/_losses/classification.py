@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ from .._engine.aggregate import kept
 from .._engine.arithmetic import freeze, is_finite, is_infinite, saturate
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
-from .._engine.operator import Operator, divided_sum
+from .._engine.operator import Operands, Operator, divided_sum
 from .._ops.distribution import Distribution, scaled_product
 from .._ops.rows import Rows, is_distributed
 from .pointwise import REDUCTIONS
@@ -66,12 +67,14 @@ class ClassLoss(Operator):
             return torch.where(self.is_target(batch), values, 0).sum(dims, keepdim=True)
         return values.gather(dims[0], self.target_class(batch))
 
+    def counts(self, batch: Batch) -> Tensor:
+        """Which rows are neither ignored nor masked out."""
+        counts = batch.target != self.ignore_index
+        return counts if batch.mask is None else counts & kept(batch.mask)
+
     def target_class(self, batch: Batch) -> Tensor:
         """The targets, with class 0 in rows that don't count."""
-        counts = batch.target != self.ignore_index
-        return torch.where(
-            counts if batch.mask is None else counts & kept(batch.mask), batch.target, 0
-        )
+        return torch.where(self.counts(batch), batch.target, 0)
 
     def is_target(self, batch: Batch) -> Tensor:
         return batch.classes == batch.target.to(batch.classes.dtype)
@@ -99,8 +102,23 @@ class ClassLoss(Operator):
         weights, counts = self.row_weights(batch)
         if not self.mean:
             return weights.new_ones((1,) * weights.ndim), weights
-        total = self.sum(counts)
+        total = self.sum(counts) if self.whole is None else self.whole
         return total, torch.where(total == 0, 0, weights / total)
+
+    def denominator(self, *operands: Any) -> Tensor | None:
+        return self.sum(self.row_weights(Batch(*operands))[1]) if self.mean else None
+
+    def divisible_axes(self, operands: Operands) -> list[int]:
+        classes = self.class_rows(Batch(*operands)).op.dims
+        return [axis for axis in range(-operands[0].ndim, 0) if axis not in classes]
+
+    def objections(self, operands: Operands) -> list[tuple[Tensor, str]]:
+        batch, found = Batch(*operands), super().objections(operands)
+        if "target" in self.arguments:
+            return found
+        count = math.prod([batch.logits.shape[dim] for dim in self.class_rows(batch).op.dims])
+        stray = self.counts(batch) & ((batch.target < 0) | (batch.target >= count))
+        return [*found, (stray, "target must be a class from 0 to C - 1, or ignore_index.")]
 
     def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
         batch = Batch(*operands)

@@ -82,7 +82,8 @@ class CrossEntropy(ClassLoss):
     def _quick_shares(self, batch: Batch, dim: int) -> tuple[Tensor, Tensor]:
         """The targets, with class 0 in rows that don't count, and the rows' shares."""
         target, weights = batch.target, batch.class_weights
-        if batch.mask is None and weights is None and lowest(target) > self.ignore_index:
+        is_uniform = batch.mask is None and weights is None and self.whole is None
+        if is_uniform and lowest(target) > self.ignore_index:
             count = math.prod([target.shape[axis] for axis in self.dims]) if self.mean else 1
             return target, torch.full_like(target, 1 / count, dtype=torch.float64)
         share = widen(target != self.ignore_index)
@@ -92,9 +93,9 @@ class CrossEntropy(ClassLoss):
         if weights is not None:
             share.mul_(weights.expand_as(batch.logits).gather(dim, target))
         if self.mean:
-            total = share.sum(self.dims, keepdim=True)
+            total = share.sum(self.dims, keepdim=True) if self.whole is None else self.whole
             # A total that overflows must not turn the shares into finite zeros.
-            share.div_(total.add_(total, alpha=0))
+            share.div_(total.add(total, alpha=0))
         return target, share
 
     def quick_value(self, *operands: Any) -> Tensor | None:

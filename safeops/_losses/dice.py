@@ -49,6 +49,12 @@ class DiceLoss(Operator):
     #: Whether a region spans the batch, and so all ranks of `group`.
     pooled: bool
 
+    def weights(self, operands: Operands) -> Tensor | None:
+        return super().weights(operands[:-1])
+
+    def needs_headroom(self, operands: Operands) -> bool:
+        return super().needs_headroom(operands[:-1])
+
     def within(self, regions: Tensor) -> list[int]:
         return [dim for dim in self.dims if regions.shape[dim] == 1]
 

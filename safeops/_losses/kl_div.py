@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, expand_to, is_infinite, product
 from .._engine.dtypes import SMALLEST, cast, has_headroom, widen
+from .._engine.operator import Operands
 from .._engine.quick import number, where_positive
 from .pointwise import PointwiseLoss, check_reduction, floored, run_loss
 
@@ -34,6 +35,10 @@ class KlDiv(PointwiseLoss):
         # Each rank's samples may have another length.
         x, mask = operands[0], operands[-1]
         return (self.sum(self._weights(x, mask).expand_as(x) / self.sample_size),)
+
+    def needs_headroom(self, operands: Operands) -> bool:
+        # A float32 logarithm would drown the small `log_ratio` of a good prediction.
+        return not self.log_target or super().needs_headroom(operands)
 
     def impossible(self, y: Tensor) -> Tensor:
         return y == -math.inf if self.log_target else y <= 0

@@ -83,6 +83,8 @@ class Comparison:
         self.p, self.q = p, q
         # Halved, so that it fits however far apart the logits are.
         depths = clamp_finite(p.depth(0.5)) - clamp_finite(q.depth(0.5))
+        if not has_headroom(p.logits):
+            depths = depths + (p.half_depth_error() - q.half_depth_error())
         self.half_ratio = bounded(depths + log_totals * 0.5, p.logits.dtype)
         self.close = self.half_ratio.abs() < _SERIES_BELOW / 2
         self.small_ratio = torch.where(self.close, self.half_ratio, 0) * 2
@@ -121,7 +123,7 @@ class SoftmaxKl(RowOperator):
 
     def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
         p, q = self._pair(*operands)
-        log_totals = p.log_total() - q.log_total()
+        log_totals = p.log_total_over(q)
         half = p.rows.sum(Comparison(p, q, log_totals).half_terms())
         unsupported = p.rows.amax(cast(p.is_impossible() & ~q.is_impossible(), p.logits.dtype))
         return *p.summary, *q.summary, log_totals, clamp_finite(half), unsupported

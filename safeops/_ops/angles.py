@@ -90,6 +90,10 @@ class SafeCosineSimilarity(VectorPair):
 class AngleBetween(VectorPair):
     """Kahan's formula: `2 * atan2(norm(u - v), norm(u + v))` for the unit vectors u and v."""
 
+    def needs_headroom(self, operands: Sequence[Any]) -> bool:
+        # Rounding the unit vectors to float32 would drown a small angle.
+        return True
+
     def bearing(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The peak, and the inverse norm of `x / peak`, in which parallel vectors are equal."""
         peak = self.peak(x)

@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import careful, check, compat, holding, shortcut
+from .._engine import careful, check, compat, fusion, holding, shortcut
 from .._engine.arithmetic import broadcast_shape, clamp_finite, is_infinite, saturate
 from .._engine.call import run
-from .._engine.dtypes import cast
+from .._engine.dtypes import cast, has_headroom
+from .._engine.fusion import plans
 from .._engine.operator import Operands, Operator
-from . import gram
+from . import gram, wide_cdist
 from .lengths import norm_options, quick_share, zero_if_infinite
 from .norms import SafePairwiseDistance, pair_rank
 
 # Elements in a block of differences: what the cache holds, or what keeps an accelerator busy.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**22
+# A kernel holds no differences, so it takes as many as 32-bit indices allow, but it does hold a
+# few numbers for each pair.
+_FUSED_BLOCK, _FUSED_PAIRS = 2**29, 2**24
 # Up to this many differences, the matrix product costs more to set up than it saves.
 _FEW = 2**15
 
@@ -73,18 +77,36 @@ def _batch_shape(*tensors: Tensor, axes: int = 2) -> list[int]:
     return broadcast_shape(*(x.shape[:-axes] for x in tensors))
 
 
-def _rows_per_block(batch: Sequence[int], y: Tensor) -> int:
+def _rows_per_block(batch: Sequence[int], y: Tensor, fused: bool = False) -> int:
     budget = _CPU_BLOCK if y.is_cpu else _ACCELERATOR_BLOCK
+    if fused:
+        budget = min(_FUSED_BLOCK, _FUSED_PAIRS * y.shape[-1])
     return max(1, budget // max(1, math.prod((*batch, *y.shape[-2:]))))
 
 
-def _by_rows(formula: Callable[..., Tensor], y: Tensor, *by_row: Tensor) -> Tensor:
-    """Joins `formula(y, *rows)` over blocks of rows. Its operands have an axis each for n and m."""
-    step = _rows_per_block(_batch_shape(y.unsqueeze(-3), *by_row, axes=3), y)
+def _by_rows(formula: Callable[..., Any], y: Tensor, *by_row: Tensor, fused: bool = False) -> Any:
+    """Joins `formula(y, *rows)` over blocks of rows. Its operands have an axis each for n and m.
+
+    None if a block is, as that of a kernel that failed.
+    """
+    step = _rows_per_block(_batch_shape(y.unsqueeze(-3), *by_row, axes=3), y, fused)
     if step >= by_row[0].shape[-3]:
         return formula(y.unsqueeze(-3), *by_row)
     blocks = zip(*(x.split(step, -3) for x in by_row), strict=True)
-    return torch.cat([formula(y.unsqueeze(-3), *rows) for rows in blocks], -3)
+    parts = [formula(y.unsqueeze(-3), *rows) for rows in blocks]
+    return None if any(part is None for part in parts) else torch.cat(parts, -3)
+
+
+def _is_fused(*tensors: Tensor) -> bool:
+    """On the CPU the matrix product is faster than a kernel."""
+    x = tensors[0]
+    return fusion.is_gpu(x) and fusion.covers(x) and compat.are_ordinary(tensors)
+
+
+def _suits_float64(kind: str, *tensors: Tensor) -> bool:
+    if compat.is_traced_or_transformed() or not all(map(compat.is_plain_tensor, tensors)):
+        return False
+    return kind == "square" and has_headroom(tensors[-1]) and all(x.numel() for x in tensors)
 
 
 def _batched(*tensors: Tensor) -> tuple[Sequence[int], list[Tensor]]:
@@ -104,9 +126,18 @@ def _distances(x: Tensor, y: Tensor, p: float, kind: str, squared: bool) -> Tens
     def direct(own: Tensor, other: Tensor) -> Tensor:
         return shortcut.value(op, (own, other)) if looks else careful.value(op, (own, other))[0]
 
-    if looks and _suits_gram(x, y, kind):
+    def kernel(other: Tensor, own: Tensor) -> Tensor | None:
+        return plans.value(op, (own, other))
+
+    result = _by_rows(kernel, y, x.unsqueeze(-2), fused=True) if _is_fused(x, y) else None
+    if result is not None:
+        return compat.untracked_view(result.contiguous(), result.shape[:-1])
+    if _suits_gram(x, y, kind) if looks else _suits_float64(kind, x, y):
         batch, (x, y) = _batched(x, y)
-        result = gram.distances(x, y, squared, direct)
+        if looks:
+            result = gram.distances(x, y, squared, direct)
+        else:
+            result = wide_cdist.distances(x, y, squared)
         return compat.untracked_view(result, (*batch, *result.shape[1:]))
     result = _by_rows(lambda other, own: direct(own, other), y, x.unsqueeze(-2))
     return compat.untracked_view(result, result.shape[:-1])
@@ -132,14 +163,25 @@ def _pull_back(
     def direct(grad: Tensor, own: Tensor, other: Tensor) -> Tensor:
         return formula(op, (0,), grad, (own, other))[0]
 
+    def kernel(other: Tensor, grad: Tensor, own: Tensor) -> Tensor | None:
+        return plans.gradient(op, 0, grad, (own, other))
+
+    rows = grad.unsqueeze(-1), x.expand(*_batch_shape(grad, x), -1, -1).unsqueeze(-2)
+    fused = not smooth and _is_fused(grad, x, y)
+    result: Tensor | None = _by_rows(kernel, y, *rows, fused=True) if fused else None
+    if result is not None:
+        return result.squeeze(-2)
     if looks and not smooth and _suits_gram(x, y, kind) and gram.suits(grad):
         distances = _distances(x, y, p, kind, squared) if distances is None else distances
         batch, (grad, distances, x, y) = _batched(grad, distances, x, y)
         result = gram.gradient(grad, distances, x, y, squared, direct)
-        return cast(result, x.dtype).view(*batch, *x.shape[1:])
-    x = x.expand(*_batch_shape(grad, x), -1, -1)
-    rows = grad.unsqueeze(-1), x.unsqueeze(-2)
-    return _by_rows(lambda other, grad, own: direct(grad, own, other), y, *rows).squeeze(-2)
+    elif not (looks or smooth) and _suits_float64(kind, grad, x, y):
+        batch, (grad, x, y) = _batched(grad, x, y)
+        result = wide_cdist.gradient(grad, x, y, squared)
+    else:
+        result = _by_rows(lambda other, grad, own: direct(grad, own, other), y, *rows)
+        return result.squeeze(-2)
+    return cast(result, x.dtype).view(*batch, *x.shape[1:])
 
 
 def _distances_shape(x: Tensor, y: Tensor, *options: Any) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._engine import compat
 from .._engine.arithmetic import SUM_SCALE, clamp_finite
 from .._engine.dtypes import LARGEST, cast, has_headroom, widen
-from .._engine.primitives import log1p
+from .._engine.primitives import difference_error, log1p
 from .rows import Rows
 
 # exp(-x) is 0 in every dtype from here on.
@@ -60,16 +60,15 @@ class Distribution:
         peak = self.rows.amax(self.logits).clamp_min(-LARGEST[self.logits.dtype])
         shift = exact_shift(peak)
         rescale = torch.where(shift == peak, 0, shift - peak).exp()
-        at_peak = torch.where(
-            self.logits == self.rows.spread(peak), torch.ones_like(self.logits), 0
-        )
-        # Only whether this count is 1 matters, so it may round.
-        top = cast(self.rows.single(at_peak) == 1, peak.dtype)
+        at_peak = self.logits == self.rows.spread(peak)
+        ties = self.rows.single(torch.where(at_peak, torch.ones_like(self.logits), 0))
+        top = cast(ties == 1, peak.dtype)
         self.summary = Summary(peak, shift, rescale, top, top)
         if compat.is_differentiated():
             return Summary(peak, shift, rescale, *self._split_sum(self.mass()))
-        rest = self.rows.sum(torch.where(self._leads(), 0, self.mass()))
-        return Summary(peak, shift, rescale, top, rest)
+        # Both sums need only the peak, so a kernel takes them in one pass.
+        below = self.rows.sum(torch.where(at_peak, 0, self.mass()))
+        return Summary(peak, shift, rescale, top, below + (ties - top))
 
     def _split_sum(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x at the logit that leads, or 0 without one, and the sum of the others."""
@@ -123,6 +122,16 @@ class Distribution:
     def log_total(self) -> Tensor:
         return log1p(torch.where(self.is_empty(), 0, self.summary.top - 1 + self.summary.rest))
 
+    def log_total_over(self, other: Distribution) -> Tensor:
+        """The difference of both `log_total`s, which keeps its digits where they are close."""
+        apart = self.log_total() - other.log_total()
+        if has_headroom(self.logits):
+            return apart
+        own, others = self.summary, other.summary
+        excess = ((own.top - others.top) + (own.rest - others.rest)) / other.total()
+        close = (excess.abs() < 0.5) & ~(self.is_empty() | other.is_empty())
+        return torch.where(close, log1p(torch.where(close, excess, 0)), apart)
+
     def probabilities(self) -> Tensor:
         return self.mass() * self.each(self.total().reciprocal())
 
@@ -136,6 +145,10 @@ class Distribution:
         peak, wide = self.rows.spread(widen(self.summary.peak)), widen(x)
         depth = peak - wide if scale == 1 else peak * scale - wide * scale
         return torch.where(x == math.inf, 0, depth)
+
+    def half_depth_error(self) -> Tensor:
+        """What rounding takes from `depth(0.5)` without a wider dtype."""
+        return difference_error(self.rows.spread(self.summary.peak) * 0.5, self.logits * 0.5)
 
     def pull_probabilities(self, grad: Tensor, p: Tensor | None = None) -> Tensor:
         """A gradient of the probabilities, `p` if they are known, pulled back to the logits."""

@@ -11,11 +11,11 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import is_infinite, saturate
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, wide_dtype, widen
-from .._engine.operator import Operator
+from .._engine.operator import Operands, Operator
 from .._engine.quick import is_within, lowest
 
 # Stands for inf among widened float32 numbers: they vanish beside it, and its cube still fits.
-_INFINITY = 2.0**300
+INFINITY = 2.0**300
 
 
 def norm_options(function: str, p: Any) -> tuple[float, str]:
@@ -39,6 +39,10 @@ class VectorOperator(Operator):
     p = 2.0
     #: Which formula p needs, since a kernel can't branch on a float.
     kind = "square"
+
+    def needs_headroom(self, operands: Operands) -> bool:
+        # A power magnifies the rounding of `x / scale` p times.
+        return self.kind == "power" or super().needs_headroom(operands)
 
     def has_room(self, x: Tensor) -> bool:
         """`has_headroom` of the inputs, for an x that may have been widened already."""
@@ -69,7 +73,7 @@ class VectorOperator(Operator):
 
     def scaled(self, x: Tensor, scale: Tensor) -> Tensor:
         """`x / scale`, finite and in the widest float."""
-        return divided(x, scale) if self.needs_scale(x) else widen(x).clamp(-_INFINITY, _INFINITY)
+        return divided(x, scale) if self.needs_scale(x) else widen(x).clamp(-INFINITY, INFINITY)
 
     def leverage(self, x: Tensor, scale: Tensor) -> Tensor:
         """`sign(x) * |x / scale|**(p - 1)`, to which the norm's gradient is proportional."""
@@ -103,7 +107,7 @@ class VectorOperator(Operator):
         root = self.root(total if count is None else total / nonzero(count))
         if self.needs_scale(total):
             return saturate(root * scale / shrinkage, unless=is_infinite(scale))
-        return torch.where(self.root(total) >= _INFINITY, math.inf, root)
+        return torch.where(self.root(total) >= INFINITY, math.inf, root)
 
     def slope(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
         """The gradient of the norm."""

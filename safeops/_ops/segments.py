@@ -11,7 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.call import run
 from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.operator import divided_sum
+from .._engine.operator import Operands, divided_sum
 from .._engine.quick import distrust_below, gated, is_within, number, quick_exp_
 from .extremes import MaskedAmax
 from .groups import QuickSegments, Segments
@@ -29,8 +29,13 @@ class Segmented(RowOperator):
     """Runs a masked operator's formulas on (input, index)."""
 
     aligned = False
+    length_option = "num_segments"
 
     num_segments: int
+
+    def needs_headroom(self, operands: Operands) -> bool:
+        # A scatter adds its terms one after the other.
+        return True
 
     def rows(self, x: Tensor, mask: Any) -> Segments:
         return Segments(self, mask, self.num_segments)

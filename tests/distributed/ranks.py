@@ -8,6 +8,7 @@ import copy
 import datetime
 import inspect
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,10 +18,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import safeops as so
+from safeops._engine import blocks
 from safeops._engine.compat import CAN_FUSE
 
+from ..gpu.disguise import as_gpu, uncompiled
 from ..specs import SPECS
 
 ROWS, CLASSES = 9, 4
@@ -159,8 +163,39 @@ def check_fusion_compile_and_no_rank_keeping_anything():
             value = function(own.requires_grad_(), own_keep)
             assert function(own, torch.zeros_like(own_keep)) == 7
         assert_close(value, x[keep].mean())
+        assert function is not mean or bool(value.grad_fn.fused) == CAN_FUSE
         slope = own_keep[:, None].expand_as(own) * dist.get_world_size() / x[keep].numel()
         assert_close(torch.autograd.grad(value, own)[0], slope)
+
+
+@contextlib.contextmanager
+def _in_blocks():
+    with mock.patch.multiple(blocks, WHOLE_ON_CPU=0, _CPU_BLOCK=4):
+        yield
+
+
+@contextlib.contextmanager
+def _with_gpu_kernels():
+    with as_gpu(), uncompiled(), so.set_fusion("on"):
+        yield
+
+
+def check_ranks_may_take_different_paths():
+    """As when a kernel fails on one rank, or only one has a large batch or is being profiled."""
+    ways = [_with_gpu_kernels if CAN_FUSE else contextlib.nullcontext, _in_blocks]
+    ways += [lambda: FlopCounterMode(display=False)]
+    (x, y, keep), (own, own_y, own_keep) = next(batches())
+    first = (0, 2, 5)[dist.get_rank()]
+    for name in ("masked_mean", "masked_standardize", "mse_loss", "kl_div", "cross_entropy"):
+        shared, reference = objectives()[name]
+        whole = x[:, [0, 1, 2, 0]].requires_grad_()
+        (slopes,) = torch.autograd.grad(reference(whole, y, keep), whole)
+        # Transposed, so that a kernel's axes are in another order than the call's.
+        out = own[:, [0, 1, 2, 0]].float().T.contiguous().T.requires_grad_()
+        with ways[dist.get_rank()]():
+            shared(out, own_y.float(), own_keep, dist.group.WORLD).backward()
+        expected = slopes[first : first + len(own)].float() * dist.get_world_size()
+        assert_close(out.grad, expected, msg=lambda text, name=name: f"{name}: {text}")
 
 
 def check_one_rank_may_watch():

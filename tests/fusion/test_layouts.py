@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import safeops as so
-from safeops._engine import compiler, layout
+from safeops._engine.fusion import kernels, layout
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -86,7 +86,7 @@ def test_blocks_hold_the_same_elements(data):
     a, b = draw_tensor(), draw_tensor()
     expected = a + b
     dims = [d for d in range(-expected.ndim, 0) if data.draw(st.booleans())]
-    blocks = layout.Layout([a, b], dims)
+    blocks = layout.Layout([a, b], dims, most=data.draw(st.integers(1, 5)))
     result = blocks.intake(a)(a) + blocks.intake(b)(b)
     result = (result.sum(blocks.dims, keepdim=True) if blocks.dims else result).contiguous()
     extents = [layout.Extent.ONE if n == 1 else layout.Extent.FULL for n in result.shape]
@@ -94,12 +94,22 @@ def test_blocks_hold_the_same_elements(data):
     torch.testing.assert_close(got, expected.sum(dims, keepdim=True) if dims else expected)
 
 
+def test_a_slice_is_read_where_it_lies(device, monkeypatch):
+    logits, labels = torch.randn(3, 6, 20, device=device), torch.randint(20, (3, 6), device=device)
+    take, seen = layout.Intake.__call__, []
+    monkeypatch.setattr(layout.Intake, "__call__", lambda i, x: seen.append(i) or take(i, x))
+    both_paths(lambda x: so.cross_entropy(x.mT, labels[:, 1:]), logits[:, :-1])
+    assert any(intake.pitches for intake in seen)
+    assert not any(intake.copy_as for intake in seen)
+
+
 def test_lengths_and_numbers_share_kernels(device):
-    before = len(compiler._kernels)
+    before = len(kernels._kernels)
     for length in range(2, 102):
         x, mask = torch.randn(3, length, device=device), torch.rand(3, length, device=device) < 0.5
         both_paths(lambda x, m=mask, n=length: so.masked_mean(so.safe_div(x, n), m, 1, fill=n), x)
-    assert len(compiler._kernels) - before <= 4
+    # A GPU has kernels for rows of up to 8, 64 and 256, and others for multiples of 16.
+    assert len(kernels._kernels) - before <= (4 if device == "cpu" else 14)
 
 
 def test_a_long_sum_keeps_its_digits(path, device):

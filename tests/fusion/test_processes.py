@@ -58,7 +58,10 @@ def test_no_compiler(tmp_path):
 
 def test_a_bad_value_in_the_environment():
     output = output_of(start("root", SAFEOPS_FUSION="yes"))
-    assert "SAFEOPS_FUSION in the environment must be one of ('on', 'off'), got 'yes'" in output
+    assert (
+        "SAFEOPS_FUSION in the environment must be one of ('auto', 'on', 'off'), got 'yes'"
+        in output
+    )
 
 
 def test_forked_and_spawned_workers():

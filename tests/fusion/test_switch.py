@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import compat, compiler, fusion, kernels
+from safeops._engine import compat, fusion
+from safeops._engine.fusion import kernels, plans
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -18,8 +19,8 @@ def is_fused():
 
 @pytest.fixture
 def no_kernels_yet(monkeypatch):
-    monkeypatch.setattr(compiler, "_kernels", {})
-    monkeypatch.setattr(kernels, "_plans", {})
+    monkeypatch.setattr(kernels, "_kernels", {})
+    monkeypatch.setattr(plans, "_plans", {})
 
 
 def test_a_call_sets_it_and_a_block_restores_it():
@@ -32,9 +33,14 @@ def test_a_call_sets_it_and_a_block_restores_it():
     assert is_fused()
 
 
+def test_the_default_leaves_the_cpu_unfused():
+    with so.set_fusion("auto"):
+        assert not is_fused()
+
+
 def test_an_old_torch_is_named(monkeypatch):
     monkeypatch.setattr(compat, "CAN_FUSE", False)
-    with pytest.raises(RuntimeError, match=r"fusion needs torch 2\.13 or later"):
+    with pytest.raises(RuntimeError, match=r"fusion needs torch 2\.11 or later"):
         fusion.set_fusion("on")
     assert not is_fused()
 
@@ -44,7 +50,7 @@ def test_backward_follows_its_forward(no_kernels_yet):
     with so.set_fusion("on"):
         value = so.safe_sqrt(x)
     assert torch.autograd.grad(value, x, torch.ones(2))[0].tolist() == [0.25, 0.25]
-    assert len(compiler._kernels) == 2
+    assert len(kernels._kernels) == 2
 
 
 def test_compiling_ignores_and_keeps_the_callers_state(no_kernels_yet):
@@ -71,7 +77,7 @@ def test_threads_that_all_need_a_new_kernel(no_kernels_yet, device):
 
     with so.set_fusion("on"), ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(1, 5)))
-    assert len(compiler._kernels) == 2
+    assert len(kernels._kernels) == 2
 
 
 def test_a_threaded_kernel_serves_any_number_of_threads():

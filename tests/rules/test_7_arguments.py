@@ -71,7 +71,7 @@ def test_an_input_that_is_no_dense_tensor(spec, junk):
         (lambda: so.sqrt_diff_loss(X, X, reduction="avg"), ValueError, r"one of .*got 'avg'"),
         (lambda: so.sqrt_diff_loss(X, X, quartic=-1), ValueError, r"quartic must be at least 0"),
         (lambda: so.nn.SqrtDiffLoss(max_slope=-1), ValueError, r"max_slope must be above 0"),
-        (lambda: so.set_fusion(True), TypeError, r"mode must be one of \('on', 'off'\)"),
+        (lambda: so.set_fusion(True), TypeError, r"mode must be one of \('auto', 'on', 'off'\)"),
     ],
 )
 def test_a_wrong_call(call, error, message):

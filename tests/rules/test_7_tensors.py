@@ -114,8 +114,10 @@ def test_backward_keeps_only_the_inputs_and_row_values(spec, path, device):
     given = {x.data_ptr() for x in (*inputs, *extras)}
     assert {x.data_ptr() for x in inputs} <= {x.data_ptr() for x in saved}
     assert all(x.numel() <= 50 for x in saved if x.data_ptr() not in given)
-    assert bool(value.grad_fn.fused) == (path == "fused" and spec.fused)
+    has_kernels = spec.fused or (spec.fused_on_gpu and device == "cuda")
+    assert bool(value.grad_fn.fused) == (path == "fused" and has_kernels)
     if value.grad_fn.fused:
         statistics = value.grad_fn.fused[1]
-        assert all(x.numel() <= 4 for x in statistics)
+        # A segment operator has a row for each group.
+        assert all(x.numel() <= (4 if spec.fused else 4 * (50 // 8 + 2)) for x in statistics)
         assert not spec.core or len(statistics) <= 1

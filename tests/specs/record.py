@@ -66,8 +66,10 @@ class Spec:
     counterpart: Callable | None = None
     #: The name of `grad_fn`, where the operator wraps another.
     node: str | None = None
-    #: Whether fusion runs a kernel for it, and whether CI compiles one in every dtype.
+    #: Whether fusion runs its own kernels, and if not, whether it does on a GPU all the same.
     fused: bool = True
+    fused_on_gpu: bool = False
+    #: Whether CI compiles it in every dtype.
     core: bool = False
 
     shape = ()

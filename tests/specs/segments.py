@@ -84,6 +84,7 @@ def _record(name, **fields):
         ranges=((-4, 4),),
         extras=_index,
         fused=False,
+        fused_on_gpu=True,
         **fields,
     )
 

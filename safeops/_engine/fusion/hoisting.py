@@ -1,4 +1,4 @@
-"""Takes the work that is the same for a whole row out of a CPU kernel's inner loop.
+"""Takes the work that is the same for a whole row out of a kernel's inner loop.
 
 Inductor inlines a row's value into the loop over its elements, and the C++ compiler can't move it
 out again, since the loop's stores might change what it reads. A stored value is computed once.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from . import compat
+from .. import compat
 
 # Costs are in additions. Below this, computing a value again is as cheap as another loop.
 _WORTH_STORING = 4
@@ -22,15 +22,16 @@ _COSTS |= dict.fromkeys(("scalar_tensor", "full", "expand"), 0)
 _ALREADY_STORED = ("sum", "amax")
 
 
-def hoist_row_values(module: GraphModule) -> None:
-    """Stores each costly value that is broadcast into a larger one."""
+def hoist_row_values(module: GraphModule, slow: torch.dtype | None = None) -> None:
+    """Stores each costly value that is broadcast into a larger one. Any use of `slow` is costly."""
     graph = module.graph
     costs: dict[Node, int] = {}
     for node in list(graph.nodes):
         if not _is_inlined(node) or (loops := _loops(node)) < 0:
             continue
         inlined = sum(costs.get(x, 0) for x in node.all_input_nodes if _loops(x) == loops)
-        costs[node] = inlined + _COSTS.get(_name(node), 1)
+        is_slow = slow and any(_dtype(x) is slow for x in node.all_input_nodes)
+        costs[node] = inlined + _COSTS.get(_name(node), _WORTH_STORING if is_slow else 1)
         larger = [user for user in node.users if _loops(user) > loops]
         if larger and costs[node] >= _WORTH_STORING:
             with graph.inserting_after(node):
@@ -72,6 +73,10 @@ def _unvectorised(node: Node) -> Node:
 
 def _name(node: Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _dtype(node: Node) -> torch.dtype | None:
+    return getattr(node.meta.get("val"), "dtype", None)
 
 
 def _is_inlined(node: Node) -> bool:

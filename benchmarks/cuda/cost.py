@@ -1,0 +1,171 @@
+"""Builds the CUDA kernels without a GPU, checks their arithmetic and estimates their cost.
+
+It needs a CUDA build of torch: see `scripts/check-ptx`. With names, it stores nothing.
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+from unittest import mock
+
+import torch
+import triton
+
+from safeops._engine.fusion import compiler
+from tests.specs import BY_ID, SPECS
+
+from .. import harness
+from . import ptx
+from .cases import SUITES, Case, Sizes, title, vocabulary
+from .ledger import meta_gpu
+
+_COSTS = ("launches", "bytes", "peak")
+_METHOD = """\
+# CUDA cost: an estimate
+
+**Nothing here was measured on a GPU.** These are counts from the code that Inductor generates for
+an A100, over one forward and one backward pass. Each cell holds the default, fused path's figure,
+then the plain path's, then the unsafe torch line's.
+
+- A launch is a generated kernel, or a torch op that is no view and no allocation. Some torch ops
+  launch twice, so the last two figures are lower bounds.
+- A launch moves each of its tensors once. A kernel that passes over a row again is taken to find
+  it in the cache, and no cache is assumed between launches.
+- The peak leaves out the inputs and the incoming gradient.
+- float64 counts the arithmetic instructions of that type in the fused kernels' PTX, for each
+  element of the input. Both sides of a branch count, so it is an upper bound.
+"""
+
+
+def build(ledger, architectures):
+    """Compiles the ledger's kernels. Gives their number, what is forbidden, and float64's use."""
+    codes, forbidden, float64 = {}, set(), 0
+    for kernel, elements in ledger.kernels:
+        if kernel.source not in codes:
+            codes[kernel.source] = [ptx.compile_to_ptx(kernel, arch) for arch in architectures]
+        forbidden |= ptx.forbidden(kernel, "".join(codes[kernel.source]))
+        float64 += elements * ptx.float64_per_element(kernel, codes[kernel.source][0])
+    return len(codes), " ".join(sorted(forbidden)), float64
+
+
+def estimate(suite, case, dtype, architectures=ptx.ARCHITECTURES):
+    operands = case.operands(dtype, "meta")
+    row = {"suite": suite, "operator": case.name}
+    codes = {
+        "fused": (case.safe, "on"),
+        "plain": (case.safe, "off"),
+        "unsafe": (case.unsafe, "off"),
+    }
+    with meta_gpu() as cost:
+        for code, (function, fusion) in codes.items():
+            step, grad = case.step(function, fusion, operands)
+            ledger = cost(step, [*operands, grad])
+            row |= {f"{code} {name}": getattr(ledger, name) for name in _COSTS}
+            if code == "fused":
+                count, forbidden, float64 = build(ledger, architectures)
+    float64 = round(float64 / operands[0].numel(), 2)
+    versions = {"torch": torch.__version__, "triton": triton.__version__}
+    return {**row, "float64": float64, "kernels": count, "forbidden": forbidden, **versions}
+
+
+def variants():
+    """The other records, whose kernels are built and checked but left out of the means."""
+
+    def operands(spec, dtype, device):
+        inputs, extras = spec.ordinary(dtype, device, (1024, 1024))
+        return [*(x.requires_grad_() for x in inputs), *extras]
+
+    return [Case(s.id, s.call, s.call, functools.partial(operands, s)) for s in SPECS if s.variant]
+
+
+def all_cases():
+    cases = [("variants", case, torch.float32) for case in variants()]
+    for suite, (make, dtype) in SUITES.items():
+        cases += [(suite, case, dtype) for case in make(Sizes())]
+    return cases
+
+
+def estimate_at(position):
+    return estimate(*all_cases()[position])
+
+
+def check_the_check():
+    """With Inductor's default arithmetic, a division must be caught."""
+    defaults = {"eager_numerics.disable_ftz": False, "eager_numerics.division_rounding": False}
+    with mock.patch.dict(compiler.OPTIONS, defaults):
+        found = estimate(*next(c for c in all_cases() if c[1].name == "safe_div"))["forbidden"]
+    if not found:
+        raise RuntimeError("the check missed an approximate division")
+    print(f"Control, safe_div with Inductor's defaults: {found}")
+
+
+def check_a_huge_call():
+    """Past 2**31 elements, a 32-bit index would wrap around."""
+    case = vocabulary(Sizes(logits=(2**15, 128256)))[0]
+    operands = case.operands(torch.bfloat16, "meta")
+    with meta_gpu() as cost:
+        ledger = cost(case.step(case.safe, "on", operands)[0], operands)
+    build(ledger, ptx.ARCHITECTURES)
+    large = [kernel for kernel, elements in ledger.kernels if elements >= 2**31]
+    if {kernel.triton_meta["signature"]["xnumel"] for kernel in large} != {"i64"}:
+        raise RuntimeError("a huge call got a kernel with 32-bit indices")
+
+
+def _suite_table(rows):
+    def cell(row, name):
+        unit = 1 if name == "launches" else 1e6
+        found = (row[f"{code} {name}"] / unit for code in ("fused", "plain", "unsafe"))
+        return " / ".join(f"{x:,.0f}" for x in found)
+
+    def mean(name):
+        shares = (
+            statistics.geometric_mean(r[f"{code} {name}"] / r[f"unsafe {name}"] for r in rows)
+            for code in ("fused", "plain")
+        )
+        return "**{:.2f} / {:.2f} / 1**".format(*shares)
+
+    lines = [["**geometric mean, share of unsafe**", *map(mean, _COSTS), ""]]
+    for row in sorted(rows, key=lambda row: row["operator"]):
+        lines.append([f"`{row['operator']}`", *(cell(row, n) for n in _COSTS), row["float64"] or 0])
+    header = ["operator", "launches", "MB moved", "peak MB", "float64"]
+    return harness.markdown_table(header, lines)
+
+
+def draw(rows):
+    targets = " and ".join(f"sm_{architecture}" for architecture in ptx.ARCHITECTURES)
+    flagged = [row for row in rows if row["forbidden"]]
+    text = (
+        f"{_METHOD}\n`scripts/check-ptx` writes this page, here with torch {rows[0]['torch']} and "
+        f"Triton {rows[0]['triton']}. It built {sum(row['kernels'] for row in rows)} kernels, for "
+        f"these calls and the operators' other options, for {targets}. Calls with an instruction "
+        f"that flushes subnormals, or an approximate division or root: {len(flagged)}.\n"
+    )
+    text += "".join(f"\n- `{r['operator']}`, {r['suite']}: `{r['forbidden']}`\n" for r in flagged)
+    for suite in ("vocabulary", "float32", "bfloat16"):
+        own = [row for row in rows if row["suite"] == suite]
+        text += f"\n## {title(suite, Sizes())}\n\n{_suite_table(own)}"
+    return text
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("operators", nargs="*", metavar="NAME", help="by default all")
+    names = parser.parse_args().operators
+    if unknown := set(names) - set(BY_ID):
+        parser.error(f"no such operator: {', '.join(sorted(unknown))}")
+    check_the_check()
+    check_a_huge_call()
+    chosen = [i for i, (_, case, _) in enumerate(all_cases()) if not names or case.name in names]
+    rows = []
+    for row in harness.on_all_cores(estimate_at, chosen):
+        print(*list(row.values())[:-2], flush=True)
+        rows.append(row)
+    if not names:
+        harness.write_rows("cuda-cost", rows)
+        harness.write_table("cuda-cost", draw(rows))
+    return any(row["forbidden"] for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

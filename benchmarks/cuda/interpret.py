@@ -1,0 +1,101 @@
+"""Runs every record's CUDA kernels in Triton's interpreter, against its edges and its oracle.
+
+It needs a CUDA build of torch: see `scripts/check-triton`. With names, it stores nothing.
+"""
+
+import argparse
+import sys
+import traceback
+
+import torch
+import triton
+
+import safeops as so
+from tests.gpu import long_axes
+from tests.rules import test_1_exact, test_2_finite, test_3_edges, test_4_unused, test_5_nan
+from tests.specs import BY_ID
+
+from .. import harness
+from . import interpreter
+
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_CHECKS = (
+    test_1_exact.test_within_the_bounds_of_mpmath,
+    test_2_finite.test_finite_in_finite_out,
+    test_3_edges.test_value_and_gradient,
+    test_5_nan.test_a_used_nan_gives_nan,
+    test_5_nan.test_an_infinite_input_has_a_finite_gradient,
+)
+_PAGE = """\
+# CUDA kernels in Triton's interpreter
+
+`scripts/check-triton` has Inductor generate each record's CUDA kernels, forward and backward, and
+runs them on CPU tensors. It holds them to mpmath within the accuracy bounds, to the record's edges,
+and to the rules on extreme, infinite and NaN inputs. In float32, an operator with rows also gets
+rows long enough to be cut into chunks, and is compared with its own float64 result. Each kernel
+passes the probe that it would meet on a GPU, and runs with the tiling that is worst for its sums.
+
+**This can't see** the GPU's own arithmetic, since NumPy does the sums and stands in, correctly
+rounded, for libdevice. Nor can it see races, since blocks run one after the other, or speed.
+"""
+
+
+def interpret(job):
+    spec, dtype = BY_ID[job[0]], getattr(torch, job[1])
+    torch.set_num_threads(1)
+    failure = ""
+    with interpreter.gpu() as launches, so.set_fusion("on"):
+        try:
+            for check in _CHECKS:
+                check(spec, dtype, "fused", "cpu")
+            test_4_unused.test_no_gradient_in_gives_none_out(spec, torch.nan, dtype, "fused", "cpu")
+            if dtype is torch.float32 and not spec.elementwise:
+                long_axes.check_record(spec, "cpu")
+        except Exception as error:
+            traceback.print_exc()
+            failure = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    counts = {"kernels": len(set(launches)), "launches": len(launches)}
+    versions = {"torch": torch.__version__, "triton": triton.__version__}
+    return {"operator": spec.id, "dtype": job[1], **counts, "failure": failure, **versions}
+
+
+def draw(rows):
+    lines = []
+    for dtype in dict.fromkeys(row["dtype"] for row in rows):
+        ran = [row for row in rows if row["dtype"] == dtype and row["kernels"]]
+        totals = (sum(row[name] for row in ran) for name in ("kernels", "launches"))
+        lines.append([dtype, len(ran), *totals, sum(bool(row["failure"]) for row in ran)])
+    notes = {
+        f"- `{row['operator']}`, {row['dtype']}: {row['failure']}\n"
+        if row["failure"]
+        else f"- `{row['operator']}` is not run: it has no kernel.\n": None
+        for row in rows
+        if row["failure"] or not row["kernels"]
+    }
+    return (
+        f"{_PAGE}\nRun with torch {rows[0]['torch']} and Triton {rows[0]['triton']}.\n\n"
+        + harness.markdown_table(["dtype", "records", "kernels", "launches", "failures"], lines)
+        + f"\n{''.join(notes)}- `piecewise` is not run: its branches are the caller's own code.\n"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("operators", nargs="*", metavar="NAME", help="by default all")
+    parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES[:2])
+    arguments = parser.parse_args()
+    if unknown := set(arguments.operators) - set(BY_ID):
+        parser.error(f"no such operator: {', '.join(sorted(unknown))}")
+    jobs = [(name, dtype) for dtype in arguments.dtypes for name in arguments.operators or BY_ID]
+    rows = []
+    for row in harness.on_all_cores(interpret, jobs):
+        print(*list(row.values())[:-2], flush=True)
+        rows.append(row)
+    if not arguments.operators:
+        harness.write_rows("cuda-interpreter", rows)
+        harness.write_table("cuda-interpreter", draw(rows))
+    return any(row["failure"] for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,138 @@
+"""Time and peak memory on a GPU, beside the unsafe line. `scripts/check-gpu` runs this.
+
+Each row is stored as it comes. With `--device cpu` it is a rehearsal on small tensors.
+"""
+
+import argparse
+import contextlib
+import statistics
+from pathlib import Path
+
+import torch
+
+from tests.vectors.allocations import allocated
+
+from .. import harness, training
+from .cases import SMALL, SUITES, Sizes, title
+
+_NAME = "cuda-measured"
+
+
+def _sizes(device):
+    return SMALL if device == "cpu" else Sizes()
+
+
+def _codes(suite, case):
+    codes = {
+        "unsafe": (case.unsafe, "off"),
+        "plain": (case.safe, "off"),
+        "fused": (case.safe, "on"),
+    }
+    if suite == "vocabulary":
+        codes["unsafe, compiled"] = torch.compile(case.unsafe), "off"
+    return codes
+
+
+def fill_the_cache(job):
+    suite, position, device = job
+    make, dtype = SUITES[suite]
+    case = make(_sizes(device))[position]
+    # Whatever fails here fails again where it is timed, and is reported there.
+    with contextlib.suppress(Exception):
+        case.step(case.safe, "on", case.operands(dtype, device))[0]()
+
+
+def peak_bytes(step, device):
+    if device == "cpu":
+        return allocated(step)[1]
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    step()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def measure(suite, case, dtype, device):
+    operands, steps = case.operands(dtype, device), {}
+    for code, (function, fusion) in _codes(suite, case).items():
+        try:
+            step, _ = case.step(function, fusion, operands)
+            step()
+            steps[code] = step
+        except RuntimeError as error:
+            # torch lacks some functions in half precision, and a small GPU may lack the memory.
+            print(f"{case.name}, {code}: {error}", flush=True)
+            if code == "fused":
+                yield {"code": code, "us": "", "spread": "", "peak_bytes": ""}
+    times = harness.time_interleaved(steps, device, rounds=7)
+    for code, step in steps.items():
+        yield {"code": code, **times[code], "peak_bytes": peak_bytes(step, device)}
+
+
+def measure_suite(suite, names, device):
+    """Each operator's name and rows."""
+    if suite == "step":
+        times = training.time_steps(device).items()
+        yield "transformer", [{"code": code, **t, "peak_bytes": ""} for code, t in times]
+        return
+    make, dtype = SUITES[suite]
+    cases = dict(enumerate(make(_sizes(device))))
+    cases = {i: case for i, case in cases.items() if not names or case.name in names}
+    # Several sets of logits would not fit on the GPU at once.
+    if suite != "vocabulary":
+        list(harness.on_all_cores(fill_the_cache, [(suite, i, device) for i in cases]))
+    for case in cases.values():
+        yield case.name, list(measure(suite, case, dtype, device))
+
+
+def _table(rows):
+    found = {(row["operator"], row["code"]): row for row in rows}
+    codes = [code for code in dict.fromkeys(row["code"] for row in rows) if code != "unsafe"]
+    columns = [(name, code) for name in ("us", "peak_bytes") for code in codes]
+
+    def share(operator, name, code):
+        ours, theirs = (found.get((operator, c), {}).get(name) for c in (code, "unsafe"))
+        return float(ours) / float(theirs) if ours and theirs else None
+
+    operators = sorted({row["operator"] for row in rows})
+    shares = {f"`{op}`": [share(op, *column) for column in columns] for op in operators}
+    known = [[x for x in column if x] for column in zip(*shares.values(), strict=True)]
+    means = {"**geometric mean**": [xs and statistics.geometric_mean(xs) for xs in known]}
+    header = [f"{'time' if name == 'us' else 'peak'}, {code}" for name, code in columns]
+    lines = [[k, *(f"{x:.2f}" if x else "–" for x in xs)] for k, xs in (means | shares).items()]
+    return harness.markdown_table(["operator", *header], lines)
+
+
+def draw(rows, device):
+    heading = "A rehearsal on the CPU" if device == "cpu" else "CUDA, measured"
+    text = (
+        f"# {heading}\n\nForward plus backward, as a share of the unsafe torch line's. "
+        f"`scripts/check-gpu` writes this page.\n{harness.provenance(rows)}"
+    )
+    for suite in dict.fromkeys(row["suite"] for row in rows):
+        name = "The transformer step" if suite == "step" else title(suite, _sizes(device))
+        text += f"\n## {name}\n\n{_table([row for row in rows if row['suite'] == suite])}"
+    return text
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("suite", choices=[*SUITES, "step"])
+    parser.add_argument("operators", nargs="*", metavar="NAME")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_args()
+    suite, device, out = arguments.suite, arguments.device, arguments.out
+    rows, failed = harness.read_rows(_NAME, out), False
+    for name, found in measure_suite(suite, arguments.operators, device):
+        print(name, *(f"{row['code']} {row['us']} µs" for row in found), sep=" | ", flush=True)
+        failed |= not all(row["us"] for row in found)
+        place = {"suite": suite, "operator": name}
+        rows = [row for row in rows if not row.items() >= place.items()]
+        rows += [{**place, **row, **harness.environment(device)} for row in found]
+        harness.write_rows(_NAME, rows, out)
+        harness.write_table(_NAME, draw(rows, device), out)
+    return failed
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

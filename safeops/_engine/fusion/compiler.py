@@ -1,0 +1,124 @@
+"""Traces an operator's formulas for one request, and has Inductor compile them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import careful, dtypes
+from ..operator import Operator
+from . import chunks, exchange, inductor
+from .hoisting import hoist_into_one_loop, hoist_row_values
+from .layout import Extent, Form
+from .request import Request, free_options
+from .tiling import ALIGNMENT, Bucket
+
+Run = Callable[[list[Any]], Sequence[Tensor]]
+
+OPTIONS = {
+    # Keep subnormals, exact division and every cast that the formulas ask for.
+    "eager_numerics.disable_ftz": True,
+    "eager_numerics.division_rounding": True,
+    "emulate_precision_casts": True,
+    "cpp.enable_unsafe_math_opt_flag": False,
+    "size_asserts": True,
+    # A pool of compile workers would outlive the call and not survive a fork.
+    "compile_threads": 1,
+}
+_GPU_OPTIONS = {
+    # Triton drops every assertion without this.
+    "assert_indirect_indexing": True,
+    # One call's size says nothing of the next one's.
+    "triton.autotune_pointwise": False,
+    # Setting up the patterns takes seconds, and disturbs other threads as `make_fx` does.
+    "pattern_matcher": False,
+    # Terms join the loop of their reduction only if they keep the order that `chunks` gave them.
+    "pick_loop_orders": False,
+    "triton.max_tiles": 1,
+    "triton.coalesce_tiling_analysis": False,
+    # It would add up a column's terms in one long sequence.
+    "triton.mix_order_reduction": False,
+}
+_LENGTH = Bucket(257)
+
+
+@torch.no_grad()
+def build(op: Operator, request: Request) -> tuple[Run, tuple[Form, ...]]:
+    """The kernel, and the forms of the results that matter. It may return one more."""
+    options = {**OPTIONS, "cpp.dynamic_threads": request.threaded}
+    options["cpp.threads"] = 1 + request.threaded
+    if request.gpu:
+        options |= {**_GPU_OPTIONS, "deterministic": request.deterministic}
+
+    with inductor.session(options, request.device, request.huge) as session:
+        sizes = [session.size(bucket) for bucket in request.buckets]
+        binned, length = list(sizes), []
+        if op.length_option:
+            binned[op.dims[0]] = session.size(_LENGTH)
+            length = [binned[op.dims[0]]]
+        examples: list[Any] = [
+            _example(session, request, form, binned if form.binned else sizes)
+            for form in request.tensor_forms
+        ]
+        for _ in range(len(free_options(op)) - len(length)):
+            examples.append(session.tensor((), (), op.compute_dtype, torch.device("cpu")))
+        examples += length
+
+        chain = exchange.Chain()
+        with dtypes.without_headroom(request.narrow):
+            module = session.trace(
+                lambda *xs: [*_formulas(op, request, xs), *chain.end],
+                examples,
+                chain.decompositions() if op.group else {},
+            )
+        # An operator's methods each start from the inputs, so they repeat each other's work.
+        module = inductor.without_repeats(module)
+        if not request.gpu:
+            is_matrix = op.rank == 2 and op.dims == (-1,) and not op.group
+            (hoist_into_one_loop if op.is_memory_bound and is_matrix else hoist_row_values)(module)
+        elif not request.narrow:
+            # A stored value may cost a launch, which is worth it only to spare elements float64.
+            hoist_row_values(module, slow=torch.float64)
+        if request.gpu and chunks.has_reductions(module):
+            arranged = functools.partial(chunks.run_in_chunks, module, request.buckets)
+            module = session.trace(arranged, examples)
+        run, results = session.compile(module, examples)
+    results = results[: len(results) - len(chain.end)]
+    return run, tuple(_form_of(x, op.dims, length) for x in results)
+
+
+def _example(session: inductor.Session, request: Request, form: Form, sizes: list[Any]) -> Tensor:
+    aligned = bool(request.buckets) and request.buckets[-1].aligned and form.has_rows
+
+    def pitch(step: Any) -> Any:
+        return session.size(Bucket(inductor.hint(step) + ALIGNMENT, aligned=aligned))
+
+    dtype = torch.uint8 if form.dtype is torch.bool else form.dtype
+    # Inductor copies a tensor that is less aligned than its example was.
+    offset = int(request.gpu and not aligned)
+    return session.tensor(*form.geometry(sizes, pitch), dtype, request.device, offset)
+
+
+def _formulas(op: Operator, request: Request, arguments: Sequence[Any]) -> list[Tensor]:
+    op, operands, incoming = request.unpack(op, arguments)
+    if request.reads_result:
+        op.result = incoming.pop()
+    if request.wanted:
+        *statistics, grad = incoming
+        results = careful.gradients(op, request.wanted, grad, operands, statistics)
+    else:
+        if request.gpu:
+            careful.assert_valid(op, operands)
+        result, kept = careful.value(op, operands)
+        results = [result, *kept]
+    return [x.contiguous() for x in results]
+
+
+def _form_of(x: Tensor, dims: Sequence[int], length: Sequence[Any]) -> Form:
+    extents = tuple(Extent.ONE if n == 1 else Extent.FULL for n in x.shape)
+    binned = bool(length and extents) and inductor.is_same(x.shape[dims[0]], length[0])
+    return Form(x.dtype, extents, binned)

@@ -1,0 +1,242 @@
+"""The fused path: finds the kernels for a call, and moves its tensors in and out of them."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat, fusion, holding
+from ..operator import Operands, Operator
+from . import exchange, kernels, tiling
+from .layout import Extent, Form, Geometry, Intake, Layout
+from .request import Request, free_options
+
+#: Takes a list of the operands and more, which it uses up, and the call's group. Forward, it
+#: returns the result and then the statistics, in the kernel's own layout. None if that failed.
+Launcher = Callable[[list[Any], str | None], list[Tensor] | None]
+
+_MAX_PLANS = 4096
+# Below this torch's own CPU ops use one thread too.
+_GRAIN_SIZE = 32768
+_plans: dict[tuple[Any, ...], Plan | None] = {}
+
+
+def plan_for(op: Operator, operands: Operands) -> Plan | None:
+    """How to run this call fused, or None if it takes the plain path."""
+    first = operands[0]
+    manner = compat.is_deterministic() if fusion.is_gpu(first) else torch.get_num_threads() > 1
+    key: Any = [type(op), first.device, fusion.setting, manner, *op.__dict__.values()]
+    for x in operands:
+        key.append(x is None or (x.shape, x.stride(), x.dtype))
+    key = tuple(key)
+    try:
+        return _plans[key]
+    except KeyError:
+        pass
+    try:
+        plan = _new_plan(op, operands)
+    except kernels.NotNow:
+        return None
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()
+    _plans[key] = plan
+    return plan
+
+
+def _new_plan(op: Operator, operands: Operands) -> Plan | None:
+    tensors = [x for x in operands if x is not None]
+    if not (op.fusable and (op.aligned or op.length_option) and all(x.numel() for x in tensors)):
+        return None
+    layout, gpu = Layout(tensors, op.dims, tiling.MAX_BLOCKS), fusion.is_gpu(tensors[0])
+    if len(layout.blocks) > tiling.MAX_BLOCKS:
+        return None
+    binned = layout
+    if op.length_option:
+        # Such a kernel scatters, which is slow on the CPU and in no fixed order on a GPU.
+        length = getattr(op, op.length_option)
+        if not gpu or compat.is_deterministic() or not layout.dims or length < 2:
+            return None
+        binned = layout.resized(op.dims[0], length)
+    plan = Plan(op, operands, layout, binned)
+    return plan if plan.build() else None
+
+
+class Plan:
+    """The kernels for one operator with its options, shapes and strides. Many share a kernel."""
+
+    forward: Launcher
+
+    def __init__(self, op: Operator, operands: Operands, layout: Layout, binned: Layout) -> None:
+        self._layout, self._binned, self._strict = layout, binned, fusion.setting == "on"
+        self._intakes = self._intakes_for(operands)
+        self._axes = [axis for axis in layout.size if axis not in op.dropped]
+        self._op = copy.copy(op)
+        self._op.dims, self._op.rank, self._op.keepdim = layout.dims, len(layout.blocks), True
+        self._op.group = op.group and exchange.ANY_GROUP
+
+        first, gpu = operands[0], fusion.is_gpu(operands[0])
+        size = max(math.prod(layout.block_sizes), math.prod(binned.block_sizes))
+        self._request = Request(
+            forms=tuple(intake and intake.form for intake in self._intakes),
+            buckets=self._buckets(gpu, self._intakes, ()),
+            device=first.device,
+            gpu=gpu,
+            narrow=gpu and op.compute_dtype is torch.float32 and not op.needs_headroom(operands),
+            huge=gpu and size >= tiling.HUGE,
+            threaded=not gpu and size > _GRAIN_SIZE and torch.get_num_threads() > 1,
+            deterministic=gpu and compat.is_deterministic(),
+        )
+        # On a GPU, reading the result would cost more than computing it.
+        self.reads_result = not gpu and holding.applies(op)
+        self._backwards: dict[Any, Launcher | None] = {}
+
+    def build(self) -> bool:
+        """Whether there is a forward kernel."""
+        if not (kernel := kernels.kernel(self._op, self._request, self._strict)):
+            return False
+        self._result, *self._statistics = kernel.results
+        self.forward = self._launcher(kernel, self._intakes, [self._axes])
+        return True
+
+    def backward(
+        self, wanted: tuple[int, ...], grad: Tensor, operands: Operands
+    ) -> Launcher | None:
+        """What takes the operands, the statistics, `grad` and the result if it `reads_result`.
+
+        None if the plain path must.
+        """
+        # A saved-tensor hook may hand back other strides than it was given.
+        key: Any = [wanted, grad.stride(), grad.dtype]
+        for x in operands:
+            key.append(x is None or x.stride())
+        key = tuple(key)
+        if key not in self._backwards:
+            try:
+                self._backwards[key] = self._new_backward(wanted, grad, operands)
+            except kernels.NotNow:
+                return None
+        return self._backwards[key]
+
+    def result(self, operands: list[Any]) -> Tensor:
+        """The result once more, for a CPU kernel that `reads_result`."""
+        found = self.forward(operands, None)
+        assert found is not None
+        return found[0]
+
+    def in_axes(self, statistics: Sequence[Tensor]) -> list[Tensor]:
+        """A kernel's statistics as the plain path has them."""
+        return [self._layout.in_axes(x) for x in statistics]
+
+    def _new_backward(
+        self, wanted: tuple[int, ...], grad: Tensor, operands: Operands
+    ) -> Launcher | None:
+        if self._intakes_for(operands) != self._intakes:
+            return None
+        incoming = [Intake(form, None, None) for form in self._statistics]
+        taken = self._layout_of(self._result).intake(grad, self._axes)
+        incoming.append(taken._replace(form=taken.form._replace(binned=self._result.binned)))
+        if self.reads_result:
+            as_stored = Geometry(*self._result.geometry(self._layout.block_sizes))
+            incoming.append(Intake(self._result, None, as_stored))
+        intakes = [*self._intakes, *incoming]
+        request = self._request._replace(
+            buckets=self._buckets(self._request.gpu, intakes, wanted),
+            wanted=wanted,
+            incoming=tuple(intake.form for intake in incoming),
+            reads_result=self.reads_result,
+        )
+        kernel = kernels.kernel(self._op, request, self._strict)
+        axes = [range(-operands[wrt].ndim, 0) for wrt in wanted]
+        return self._launcher(kernel, intakes, axes) if kernel else None
+
+    def _intakes_for(self, operands: Operands) -> list[Intake | None]:
+        return [None if x is None else self._layout.intake(x) for x in operands]
+
+    def _layout_of(self, form: Form) -> Layout:
+        return self._binned if form.binned else self._layout
+
+    def _buckets(
+        self, gpu: bool, intakes: Sequence[Any], wanted: Sequence[int]
+    ) -> tuple[tiling.Bucket, ...]:
+        sizes = self._layout.block_sizes
+        if not gpu:
+            return tiling.for_cpu(len(sizes))
+        reduced = set(self._layout.dims if self._op.aligned else ())
+        for wrt in wanted:
+            # The gradient of an input that was broadcast is a sum.
+            extents = intakes[wrt].form.extents or [Extent.ONE] * len(sizes)
+            reduced |= {i for i, e in enumerate(extents, -len(sizes)) if e is Extent.ONE}
+        steps = [*sizes[-1:], *self._binned.block_sizes[-1:]]
+        for intake in intakes:
+            if intake and intake.form.has_rows:
+                steps += intake.pitches
+        return tiling.for_gpu(sizes, reduced, all(n % tiling.ALIGNMENT == 0 for n in steps))
+
+    def _launcher(
+        self,
+        kernel: kernels.Kernel,
+        intakes: Sequence[Intake | None],
+        result_axes: Sequence[Sequence[int]],
+    ) -> Launcher:
+        """Decides all that it can now, since a small call is mostly this Python."""
+        op, layout, strict, count = self._op, self._layout, self._strict, len(kernel.results)
+        conversions = [(i, take) for i, take in enumerate(intakes) if take and take.is_needed]
+        absent = [i for i, take in enumerate(intakes) if take is None][::-1]
+        views = []
+        for i, (form, axes) in enumerate(zip(kernel.results, result_axes, strict=False)):
+            own = self._layout_of(form)
+            if (geometry := own.dense(form.extents, axes)) != form.geometry(own.block_sizes):
+                views.append((i, *geometry))
+        options = [
+            torch.scalar_tensor(x, dtype=op.compute_dtype, device="cpu") if type(x) is float else x
+            for x in map(vars(op).get, free_options(op))
+        ]
+
+        def launch(arguments: list[Any], group: str | None) -> list[Tensor] | None:
+            if kernel.has_failed and not strict:
+                return None
+            for i, take in conversions:
+                arguments[i] = take(arguments[i])
+            for i in absent:
+                del arguments[i]
+            arguments += options
+            if not (kernel.is_trusted or kernel.try_out(arguments, strict)):
+                return None
+            if group is not None:
+                # Once a collective has begun, this rank can't start again on another path.
+                with exchange.across(group, layout):
+                    results = list(kernel.run(arguments))[:count]
+            else:
+                try:
+                    results = list(kernel.run(arguments))
+                except Exception as error:
+                    if strict or kernels.is_out_of_memory(error):
+                        raise
+                    kernel.give_up("run", error, strict)
+                    return None
+            for i, sizes, strides in views:
+                results[i] = compat.reinterpret(results[i], sizes, strides)
+            return results
+
+        return launch
+
+
+def value(op: Operator, operands: Operands) -> Tensor | None:
+    """For an operator that is built on another: the result of its kernel, if there is one."""
+    plan = plan_for(op, operands)
+    results = plan and plan.forward([*operands], None)
+    return results[0] if results else None
+
+
+def gradient(op: Operator, wrt: int, grad: Tensor, operands: Operands) -> Tensor | None:
+    """The same for one input's gradient."""
+    if not (plan := plan_for(op, operands)) or not (found := plan.forward([*operands], None)):
+        return None
+    launch = plan.backward((wrt,), grad, operands)
+    results = launch and launch([*operands, *found[1:], grad], None)
+    return results[0] if results else None

@@ -1,0 +1,135 @@
+"""Holds a new GPU kernel to the plain formulas, since it may meet a GPU that nobody has tried.
+
+This looks for arithmetic that is broken, not for last bits.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import careful, dtypes
+from ..operator import Operator
+from .layout import Extent, Form
+from .request import Request
+from .tiling import ALIGNMENT, Bucket
+
+# Their mean is far from 0, so that a long sum of them doesn't cancel.
+_MODERATE = (0.5, 0.0, 1.0, 2.75, -1.0, 0.125, 6.0, 0.0, 0.875, -0.375, 1.5)
+_TOLERANCE = 2.0**-10
+
+
+class ProbeError(Exception):
+    pass
+
+
+def compare(
+    op: Operator,
+    request: Request,
+    run: Callable[[list[Any]], Sequence[Tensor]],
+    results: Sequence[Form],
+    real: Sequence[Any],
+) -> None:
+    """Raises unless they agree. Masks, indices and options come from the `real` arguments."""
+    forms = request.tensor_forms
+    op, options = copy.copy(op), list(real[len(forms) :])
+    op.group = None
+    # Where elements meet, an extreme one would hide the others, or cancel with them.
+    are_apart = not op.dims and (
+        not request.wanted or all(Extent.ONE not in form.extents for form in results)
+    )
+    sizes = _small_sizes(request.buckets, 256 if are_apart else 2 * ALIGNMENT)
+    binned = list(sizes)
+    if op.length_option:
+        binned[op.dims[0]] = options[-1] = 3
+
+    for hard in (are_apart,) if are_apart else (False, True):
+        arguments = []
+        for position, (form, x) in enumerate(zip(forms, real, strict=False)):
+            small = _empty(form, binned if form.binned else sizes, x)
+            is_input = position < len(op.arguments)
+            if is_input or (request.wanted and position == len(forms) - 1):
+                _fill(small, position, _values(form.dtype, hard and is_input, are_apart))
+            elif position < len(forms) - len(request.incoming):
+                corner = _corner(x, small.shape)
+                # Class 0 and group 0 are there however small the probe is.
+                _store(small, corner.clamp_max(0) if x.dtype is torch.int64 else corner)
+            arguments.append(small)
+        expected = _expect(op, request, [*arguments, *options])
+        for got, want in zip(run([*arguments, *options]), expected, strict=False):
+            _check(op.name, got.reshape(want.shape), want, are_apart)
+
+
+def _expect(op: Operator, request: Request, arguments: list[Any]) -> list[Tensor]:
+    """The plain results. For a backward kernel, this also fills in the statistics."""
+    op, operands, incoming = request.unpack(op, arguments)
+    with dtypes.without_headroom(request.narrow):
+        if not request.wanted:
+            return [careful.value(op, operands)[0]]
+        statistics = op.statistics(*careful.promote(op, operands))
+        for place, statistic in zip(incoming, statistics, strict=False):
+            place.copy_(statistic)
+        return careful.gradients(op, request.wanted, incoming[-1], operands, statistics)
+
+
+def _small_sizes(buckets: Sequence[Bucket], innermost: int) -> list[int]:
+    """Sizes that the kernel serves."""
+    sizes = [max(3, bucket.least) for bucket in buckets]
+    if sizes:
+        rounded = math.ceil(max(sizes[-1], innermost) / ALIGNMENT) * ALIGNMENT
+        sizes[-1] = min(rounded, buckets[-1].most)
+    return sizes
+
+
+def _corner(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """x cut down to `shape`, or repeated up to it."""
+    places = [torch.arange(n, device=x.device) % own for n, own in zip(shape, x.shape, strict=True)]
+    return x[torch.meshgrid(places, indexing="ij")] if places else x
+
+
+def _empty(form: Form, sizes: Sequence[int], like: Tensor) -> Tensor:
+    geometry = form.geometry(sizes, lambda step: step + ALIGNMENT)
+    return torch.empty_strided(*geometry, dtype=like.dtype, device=like.device)
+
+
+def _values(dtype: torch.dtype, hard: bool, are_apart: bool) -> Sequence[float]:
+    if not hard:
+        return _MODERATE
+    if not are_apart:
+        return (*_MODERATE, -math.inf, *_MODERATE, *_MODERATE, *_MODERATE, math.nan, 0.25)
+    tiny, largest = dtypes.SMALLEST_NORMAL[dtype], dtypes.LARGEST[dtype]
+    return (*_MODERATE, tiny / 4, tiny**0.25, 30.0, -30.0, largest, math.inf, -math.inf, math.nan)
+
+
+def _fill(x: Tensor, position: int, values: Sequence[float]) -> None:
+    """Each argument runs through the values at a pace of its own, so that many pairs occur."""
+    places = torch.arange(x.numel(), device=x.device)
+    places = (places + position * (1 + places // len(values))) % len(values)
+    _store(x, torch.tensor(values, dtype=x.dtype, device=x.device)[places].view(x.shape))
+
+
+def _store(x: Tensor, values: Tensor) -> None:
+    """`copy_` into a tensor that may be expanded."""
+    distinct = tuple(slice(None if step else 1) for step in x.stride())
+    x[distinct].copy_(values[distinct])
+
+
+def _check(name: str, got: Tensor, want: Tensor, are_apart: bool) -> None:
+    tolerance = max(_TOLERANCE, 4 * torch.finfo(want.dtype).eps)
+    floor = 16 * dtypes.SMALLEST[want.dtype]
+    got, want = got.double(), want.double()
+    if not are_apart:
+        # A fill may be as large as the dtype allows.
+        size = want.abs().nan_to_num(0)
+        floor = tolerance * max(1.0, size.where(size < 6e4, 0).max().item())
+    wrong = ~torch.isclose(got, want, rtol=tolerance, atol=floor, equal_nan=True)
+    if wrong.any():
+        raise ProbeError(
+            f"the kernel of {name} gave {got[wrong][0].item()} where the plain formula gives "
+            f"{want[wrong][0].item()}"
+        )
