@@ -1,5 +1,7 @@
 """Names, and what importing the package costs."""
 
+import os
+import pickle
 import subprocess
 import sys
 
@@ -23,12 +25,16 @@ def test_a_wrong_prefix_names_the_right_function(wrong, right):
         getattr(so, wrong)
 
 
+def test_a_released_pickle_of_set_fusion_loads():
+    assert pickle.loads(b"csafeops._engine.fusion\nset_fusion\n.") is so.set_fusion
+
+
 def test_any_other_name_is_simply_missing():
     with pytest.raises(AttributeError, match=r"has no attribute 'conv2d'$"):
         so.conv2d  # noqa: B018
 
 
-def test_plain_use_loads_nothing_heavy():
+def test_the_default_mode_loads_nothing_heavy_on_the_cpu():
     script = """
 import sys, torch
 before = set(sys.modules)
@@ -37,7 +43,9 @@ x = torch.ones(3, 2, requires_grad=True)
 so.masked_mean(so.safe_div(x, x[0]), x > 0).backward()
 so.safe_pow(x - 1, x[0] - 2).sum().backward()
 new = {name for name in set(sys.modules) - before if not name.startswith("safeops")}
+assert so._engine.fusion.setting == "auto"
 print(sorted(name for name in new if name.partition(".")[0] not in sys.stdlib_module_names)[:5])
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    unset = {**os.environ, "SAFEOPS_FUSION": ""}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=unset)
     assert done.stdout.strip() == "[]", done.stderr

@@ -13,6 +13,7 @@ import scipy.special
 import torch
 import triton.language as tl
 from torch._inductor.runtime import triton_helpers
+from triton import next_power_of_2
 from triton.runtime import interpreter
 
 from . import stand_in
@@ -96,6 +97,9 @@ def _launch(kernel, arguments):
     # Of the tilings that a GPU might pick, this one adds the most terms in sequence.
     blocks = dict(min(kernel.configs, key=lambda c: c.kwargs.get("R0_BLOCK", 0)).kwargs)
     blocks = {name: size for name, size in blocks.items() if name in kernel.function.arg_names}
+    if "xmask = xindex < xnumel" in kernel.source:
+        # Each block costs the interpreter milliseconds, and its width changes no result.
+        blocks["XBLOCK"] = max(blocks["XBLOCK"], min(64, next_power_of_2(arguments["xnumel"]) // 2))
     grid = [
         math.ceil(arguments[f"{axis}numel"] / blocks.get(f"{axis.upper()}BLOCK", 1))
         for axis in "xyz"
@@ -111,11 +115,20 @@ def _launch(kernel, arguments):
         name: x if signature[name] == "constexpr" else _argument(x, signature[name])
         for name, x in arguments.items()
     }
-    with np.errstate(all="ignore"):
-        try:
-            kernel.function[tuple(grid)](**typed, **blocks)
-        except interpreter.InterpreterError as error:
-            raise RuntimeError(str(error)) from error
+    modules = set()
+
+    def call(helper, *args, **kwargs):
+        # The interpreter would patch the whole language again for each call of a helper.
+        if helper.fn.__module__ not in modules:
+            modules.add(helper.fn.__module__)
+            interpreter._patch_lang(helper.fn)
+        return helper.rewrite()(*args, **kwargs)
+
+    with (
+        np.errstate(all="ignore"),
+        mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
+    ):
+        kernel.function[tuple(grid)](**typed, **blocks)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,8 @@ from .operator import Operands, Operator
 
 #: A call on up to so many elements is not cut, on the CPU and elsewhere.
 WHOLE_ON_CPU, WHOLE_ELSEWHERE = 2**22, 2**24
+# A shortcut that widens nothing holds as little as torch does, and is faster on the whole.
+_LEAN = 32
 # Four CPU cores want a block to stay in their cache, and an accelerator wants few launches.
 _CPU_BLOCK = 2**19
 _LEAST_BLOCK, _MOST_BLOCKS = 2**22, 48
@@ -27,7 +29,10 @@ def cut(op: Operator, operands: Operands, wanted: Sequence[int] = ()) -> Blocks 
     x = operands[0]
     if not all(map(compat.is_plain_tensor, operands)) or compat.is_traced_or_transformed():
         return None
-    if x.numel() <= (WHOLE_ON_CPU if x.is_cpu else WHOLE_ELSEWHERE):
+    limit = WHOLE_ON_CPU if x.is_cpu else WHOLE_ELSEWHERE
+    if x.is_cpu and x.dtype is op.compute_dtype and not op.is_bulky:
+        limit *= _LEAN
+    if x.numel() <= limit:
         return None
     if x.is_cpu:
         size: float = _CPU_BLOCK * math.ceil(torch.get_num_threads() / 4)

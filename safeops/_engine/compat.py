@@ -131,7 +131,10 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
 
 def autocast_widens(overload: str, device: torch.device) -> bool:
     """Whether autocast has a rule for this aten overload on this kind of device."""
-    key = "Autocast" + _C._dispatch_key_for_device(device.type)
+    return _has_kernel(overload, "Autocast" + _C._dispatch_key_for_device(device.type))
+
+
+def _has_kernel(overload: str, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key))
 
 
@@ -169,7 +172,12 @@ def collective_ops() -> tuple[Any, Any]:
 
 def assert_async(condition: Tensor, message: str) -> None:
     """Raises on the CPU. On an accelerator it doesn't wait, and a later call fails."""
-    torch._assert_async(condition, message)
+    kind = condition.device.type
+    # Some accelerators, such as MPS, have no such assertion.
+    if kind in ("cpu", "cuda") or _has_kernel(
+        "_assert_async.msg", _C._dispatch_key_for_device(kind)
+    ):
+        torch._assert_async(condition, message)
 
 
 class UnsupportedError(Exception):

@@ -55,6 +55,8 @@ class Operator:
     can_overflow: ClassVar[bool] = True
     #: Whether a CPU kernel makes so many passes that it had better finish one row before the next.
     is_memory_bound: ClassVar[bool] = False
+    #: Whether even its shortcut holds several times the input, so that it needs `blocks` sooner.
+    is_bulky: ClassVar[bool] = False
     #: Whether the second input's gradient is minus the first's, which spares the shortcut one.
     antisymmetric: ClassVar[bool] = False
     #: Whether the gradient is faster with the result: see `holding`, and `result` below.

@@ -62,6 +62,8 @@ def _quick_entropy(x: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 class BinaryCrossEntropyWithLogits(PointwiseLoss):
     """The inputs are the logit, the target, `weight` and `pos_weight`."""
 
+    is_bulky = True
+
     def positive(self, y: Tensor, pos_weight: Tensor | None) -> Tensor:
         return y if pos_weight is None else clamp_finite(y * pos_weight)
 
@@ -138,6 +140,8 @@ class BinaryCrossEntropyWithLogits(PointwiseLoss):
 
 
 class SigmoidFocalLoss(PointwiseLoss):
+    is_bulky = True
+
     alpha: float | None
     gamma: float
     #: Whether gamma is 2, which needs neither `pow` nor float64.

@@ -145,6 +145,7 @@ class SmoothedCrossEntropy(ClassLoss):
     """-Σ q log p, where q mixes the target with a uniform distribution and has class weights."""
 
     name = "cross_entropy"
+    is_bulky = True
 
     label_smoothing: float | None
 

@@ -23,6 +23,8 @@ KL_MEANS = ("mean", "batchmean")
 
 
 class KlDiv(PointwiseLoss):
+    is_bulky = True
+
     log_target: bool
     #: For "batchmean", how many terms make one sample.
     sample_size: float | None

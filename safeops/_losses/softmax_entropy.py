@@ -112,7 +112,7 @@ class SoftmaxKl(RowOperator):
     """After both summaries come log(p's total / q's), half the result, and whether it is inf."""
 
     arguments = ("input", "target")
-    is_loss = True
+    is_loss = is_bulky = True
 
     def _pair(
         self, x: Tensor, target: Tensor, mask: Any, *statistics: Tensor

@@ -33,7 +33,7 @@ def test_a_call_sets_it_and_a_block_restores_it():
     assert is_fused()
 
 
-def test_the_default_leaves_the_cpu_unfused():
+def test_auto_leaves_the_cpu_unfused():
     with so.set_fusion("auto"):
         assert not is_fused()
 
@@ -77,7 +77,8 @@ def test_threads_that_all_need_a_new_kernel(no_kernels_yet, device):
 
     with so.set_fusion("on"), ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(1, 5)))
-    assert len(kernels._kernels) == 2
+    # A GPU has another pair for multiples of 16.
+    assert len(kernels._kernels) == (2 if device == "cpu" else 4)
 
 
 def test_a_threaded_kernel_serves_any_number_of_threads():

@@ -28,7 +28,7 @@ def _default_mode(gpu):
 
 @pytest.fixture
 def tamper(monkeypatch):
-    """`tamper(change)` has `change(run, request)` replace each new kernel, and lists the attempts."""
+    """`tamper(change)` replaces each new kernel by `change(run, request)`. It lists them."""
 
     def install(change):
         attempts, build = [], kernels._build_in_any_cache

@@ -42,6 +42,9 @@ _GPU_OPTIONS = {
     "triton.coalesce_tiling_analysis": False,
     # It would add up a column's terms in one long sequence.
     "triton.mix_order_reduction": False,
+    # Programs turn these on for their own graphs. A CUDA graph would overwrite earlier results.
+    **dict.fromkeys(("triton.cudagraphs", "cpp_wrapper", "use_fast_math", "combo_kernels"), False),
+    **dict.fromkeys(("max_autotune", "max_autotune_pointwise", "coordinate_descent_tuning"), False),
 }
 _LENGTH = Bucket(257)
 
