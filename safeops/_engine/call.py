@@ -68,14 +68,14 @@ def _are_alike(first: Any, operands: tuple[Any, ...], count: int) -> bool:
     """The common case: float inputs of one dtype and shape, and everything on one device."""
     if not isinstance(first, Tensor) or first.dtype not in FLOATS:
         return False
-    if first.layout is not torch.strided:
+    if not check.is_dense(first):
         return False
     if len(operands) == 1:
         return True
     for x in operands[1:count]:
-        if not isinstance(x, Tensor) or x.dtype is not first.dtype or x.shape != first.shape:
+        if not isinstance(x, Tensor) or x.dtype is not first.dtype or not check.is_dense(x):
             return False
-        if x.layout is not torch.strided:
+        if x.shape != first.shape:
             return False
     device = first.device
     for x in operands[1:]:  # noqa: SIM110 (a generator costs a microsecond more)

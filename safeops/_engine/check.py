@@ -33,9 +33,14 @@ def tensor(function: str, name: str, value: Any) -> None:
             f"{function}: {name} must be float16, bfloat16, float32, float64 or integer, "
             f"got {value.dtype}. Pass {fix}."
         )
-    if value.layout != torch.strided:
-        fix = "values()" if value.is_nested else "to_dense()"
-        raise TypeError(f"{function}: {name} must be dense, got {value.layout}. Pass {name}.{fix}.")
+    if value.is_nested:
+        raise TypeError(
+            f"{function}: {name} must be dense, got a nested tensor. Pass {name}.values(), or "
+            f"{name}.to_padded_tensor(0) with a mask."
+        )
+    if value.layout != torch.strided or value.is_quantized:
+        got, fix = (value.dtype, "dequantize") if value.is_quantized else (value.layout, "to_dense")
+        raise TypeError(f"{function}: {name} must be dense, got {got}. Pass {name}.{fix}().")
 
 
 def operand(function: str, name: str, value: Any) -> Any:
@@ -135,7 +140,7 @@ def mask(function: str, value: Any, shape: Sequence[int], *, weights: bool) -> T
     """A mask for `shape`, as bools or, where `weights` are allowed, as floats."""
     if value is None:
         return None
-    if not isinstance(value, Tensor) or value.dtype is not torch.bool:
+    if not isinstance(value, Tensor) or value.dtype is not torch.bool or not is_dense(value):
         tensor(function, "mask", value)
         value = _weights(function, value, weights) if value.is_floating_point() else value.bool()
     if (
@@ -148,6 +153,10 @@ def mask(function: str, value: Any, shape: Sequence[int], *, weights: bool) -> T
         f"{function}: mask must be 0-d or have {len(shape)} dimensions, each of size 1 or as in "
         f"{tuple(shape)}, got shape {tuple(value.shape)}. {_mask_fix(value.shape, shape)}"
     )
+
+
+def is_dense(value: Tensor) -> bool:
+    return value.layout is torch.strided and not value.is_nested
 
 
 def _weights(function: str, value: Tensor, allowed: bool) -> Tensor:

@@ -104,6 +104,15 @@ def wraps_tensors(x: Tensor | None) -> bool:
     return hasattr(x, "__tensor_flatten__")
 
 
+def as_no_view(x: Tensor) -> Tensor:
+    """A subclass's ops return views, and a Function's result that is one can't change in place."""
+    if type(x) is Tensor or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return x
+    result: Tensor = Tensor._make_subclass(type(x), x)
+    vars(result).update(vars(x))
+    return result
+
+
 def saves_tensors_as_they_are() -> bool:
     """Whether it is certain that no checkpoint or offloading wants saved tensors out of memory."""
     return _CAN_SEE_HOOKS and not _C._autograd._top_saved_tensors_default_hooks(True)

@@ -53,7 +53,9 @@ def _forward(op: Operator, operands: Operands, ordinary: bool) -> tuple[Tensor, 
         if op.dims and (dropped := op.dropped):
             result.squeeze_(dropped)
         # Left on the operator, rows that refer back to it would wait for the garbage collector.
-        return result, None, op.__dict__.pop("remembered", ())
+        remembered = op.__dict__.pop("remembered", ())
+        # They may be the operands themselves, which a hook wants to be the one to keep.
+        return result, None, remembered if compat.saves_tensors_as_they_are() else ()
     if not ordinary and staging.applies(operands):
         operands = staging.for_forward(operands)
     result, kept = careful.value(op, operands)
@@ -208,7 +210,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(op: Operator, *operands: Any) -> Tensor:
-        return _forward(op, operands, ordinary=False)[0]
+        return compat.as_no_view(_forward(op, operands, ordinary=False)[0])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

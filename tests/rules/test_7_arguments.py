@@ -35,10 +35,25 @@ def test_broadcast_gradients_have_their_inputs_shapes_and_dtypes(path, device):
     torch.testing.assert_close(got, torch.autograd.grad(a / b, (a, b), grad))
 
 
-@pytest.mark.parametrize(
-    "junk", [[1.0], None, "1", True, np.ones(3), torch.ones(3).to_sparse()], ids=type
-)
-def test_an_input_that_is_no_dense_tensor(spec, junk):
+NOT_DENSE = {
+    "sparse": lambda x: x.to_sparse(),
+    "nested": lambda x: torch.nested.nested_tensor([x]),
+    "quantized": lambda x: torch.quantize_per_tensor(x.float(), 0.1, 0, torch.quint8),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", NOT_DENSE)
+def test_a_kind_of_tensor_that_is_not_supported(spec, kind):
+    inputs, extras = spec.ordinary()
+    operands = [*inputs, *extras]
+    for position, x in enumerate(operands):
+        with pytest.raises(TypeError, match=rf"^{spec.name}: \w+ must be dense, got .*\. Pass"):
+            spec.call(*operands[:position], NOT_DENSE[kind](x), *operands[position + 1 :])
+
+
+@pytest.mark.parametrize("junk", [[1.0], None, "1", True, np.ones(3)], ids=type)
+def test_an_input_that_is_no_tensor(spec, junk):
     inputs, extras = spec.ordinary()
     for position in range(len(inputs)):
         with pytest.raises(TypeError, match=rf"^{spec.name}: \w+ must be .* got .*\. Pass"):

@@ -55,6 +55,28 @@ def test_no_input_changes_and_the_result_may(spec, dtype, path, device):
     assert_identical([*inputs, *extras, grad], [*before, torch.ones_like(grad)])
 
 
+def test_the_result_of_a_subclass_may_change_too(spec):
+    class Image(torch.Tensor):
+        pass
+
+    inputs, extras = spec.ordinary()
+    expected = spec.evaluate(inputs, extras)[1]
+    value = spec.call(*(x.requires_grad_().as_subclass(Image) for x in inputs), *extras)
+    value += 1
+    assert type(value) is Image
+    torch.testing.assert_close(torch.autograd.grad(value.sum(), inputs), expected)
+
+
+def test_backward_uses_what_a_saved_tensor_hook_returns(spec, path, device):
+    inputs, extras = spec.ordinary(device=device)
+    expected = spec.evaluate(inputs, extras)[1]
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
+    for x in (*inputs, *extras):
+        x.detach().zero_()
+    assert_identical(torch.autograd.grad(value, inputs, torch.ones_like(value)), expected)
+
+
 def test_strides(spec, path, device):
     inputs, extras = spec.ordinary(device=device, shape=(4, 6))
     gapped = [torch.stack([x, x], -1)[..., 0] for x in inputs]

@@ -80,7 +80,7 @@ def _record(name, **fields):
     function = getattr(so, name)
     return RowSpec(
         name=name,
-        call=lambda x, index: function(x, index, _count(index.shape[0]), dim=-1),
+        call=lambda x, index: function(x, index, _count(index.size(-1)), dim=-1),
         ranges=((-4, 4),),
         extras=_index,
         fused=False,
