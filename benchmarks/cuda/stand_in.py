@@ -19,7 +19,6 @@ import torch
 from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_heuristics
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from safeops._engine.fusion import kernels
 from tests.gpu.disguise import as_gpu
@@ -63,9 +62,6 @@ class TritonKernel(NamedTuple):
 @contextlib.contextmanager
 def gpu(device, launch):
     """Tensors on `device` count as a GPU's. `launch(kernel, arguments by name)` runs a kernel."""
-    # Without a GPU, torch crashes when the first thread that made a fake CUDA tensor ends.
-    with FakeTensorMode():
-        torch.empty(1, device="cuda")
     compile_for_cuda = functools.partial(_compile, kernels._compile, device, launch)
     with as_gpu(device), mock.patch.object(kernels, "_compile", compile_for_cuda):
         yield

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -233,6 +235,25 @@ def compiling_alone() -> Iterator[bool]:
     finally:
         if alone:
             lock.release()
+
+
+@functools.cache
+def pin_device_guard() -> None:
+    """Lets threads that end use fake tensors, on a CUDA build of torch 2.11 with no GPU.
+
+    The first to do so installs a device guard for the whole process, and frees it when it ends.
+    """
+    if _VERSION >= (2, 13) or not torch.version.cuda or torch.cuda.is_available():
+        return
+    installed = threading.Event()
+
+    def install_and_stay() -> None:
+        _C._ensureCUDADeviceGuardSet()
+        installed.set()
+        threading.Event().wait()
+
+    threading.Thread(target=install_and_stay, daemon=True).start()
+    installed.wait()
 
 
 @contextlib.contextmanager

@@ -165,6 +165,7 @@ def _build_in_any_cache(op: Operator, request: Request, strict: bool) -> Any:
 def _build_apart(
     op: Operator, request: Request, strict: bool, cache: tempfile.TemporaryDirectory[str] | None
 ) -> Any:
+    compat.pin_device_guard()
     # A new thread has none of the caller's autocast, inference mode, hooks or torch modes.
     with (
         _cache_in(cache),
