@@ -3,7 +3,7 @@
 import typing as _typing
 
 from . import _names, nn
-from ._diagnose import NonFiniteError, audit, explain, guard
+from ._diagnose import NonFiniteError, audit, detect, explain, guard
 from ._diagnose.watch import DomainError, watch
 from ._engine.fusion import set_fusion
 from ._losses.binary import binary_cross_entropy_with_logits, sigmoid_focal_loss
@@ -60,6 +60,7 @@ __all__ = [
     "audit",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "detect",
     "dice_loss",
     "explain",
     "exprel",

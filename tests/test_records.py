@@ -8,7 +8,7 @@ import safeops as so
 from .floats import to_mp
 from .specs import BY_ID, SPECS
 
-NOT_OPERATORS = {"nn", "set_fusion", "explain", "guard", "audit", "watch"}
+NOT_OPERATORS = {"nn", "set_fusion", "explain", "guard", "detect", "audit", "watch"}
 NOT_OPERATORS |= {"NonFiniteError", "DomainError"}
 # Its branches are the caller's own code, so it has its own test file.
 NOT_OPERATORS |= {"piecewise"}

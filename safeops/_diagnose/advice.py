@@ -1,172 +1,497 @@
-"""What to write instead of the operator at fault."""
+"""What to do about each fault. The first entry that fits is given."""
 
-import math
+from .entry import Entry
 
-import torch
+_QUOTIENT = ("undefined", "removable", "sloped")
+_EDGE = ("edge", "pole", "absorbed pole", "unused", *_QUOTIENT)
+_LOST = ("underflow", "rounding", "cancellation")
+_OVERFLOW = ("overflow", "half overflow", "huge input", "near pole")
+_RANGE = (*_LOST, *_OVERFLOW)
+_ANY = (*_EDGE, *_RANGE)
 
-from .ledger import Origin
 
-_SAFE_TWINS = (
-    *("sqrt", "rsqrt", "reciprocal", "div", "pow", "mul", "exp", "expm1", "logaddexp"),
-    *("log", "log2", "log10", "log1p", "logit", "xlogy", "xlog1py", "abs", "angle"),
-    *("acos", "asin", "acosh", "atanh", "atan2", "hypot", "logcumsumexp"),
-    *("norm", "normalize", "cosine_similarity", "pairwise_distance", "cdist"),
+def _formula(name: str, when: tuple[str, ...], fix: str, *formulas: str) -> Entry:
+    return Entry(name, when, fix=f"safeops.{fix}", formulas=formulas)
+
+
+def _twin(op: str, when: tuple[str, ...], twin: str = "", text: str = "") -> Entry:
+    """For an operator that safeops has a replacement for, with the same arguments."""
+    twin = f"safeops.{twin or f'safe_{op}'}"
+    return Entry(op, when, text or f"use {twin}", ops=(op,), fix=f"{twin}(*args, **kwargs)")
+
+
+_INSIDE_TORCH = (
+    Entry(
+        "squashed distribution",
+        (*_EDGE, *_LOST),
+        "torch.distributions inverts the TanhTransform, and ±1 has no inverse. Keep the sample "
+        "from before the tanh: its log-probability is the base distribution's, less "
+        "safeops.tanh_log_det of it. If only the squashed value is left, clamp it to ±(1 - 1e-6) "
+        "in float32 before log_prob",
+        inside="TanhTransform",
+    ),
+    Entry(
+        "no class left",
+        ("masked", "undefined"),
+        "every class of a row is masked out or has probability 0, so there is no distribution: "
+        "keep one class allowed in each row, or leave such rows out",
+        inside="Categorical.__init__",
+    ),
+    Entry(
+        "probabilities underflow",
+        ("underflow",),
+        "stay in log space, and pass logits= in place of probs=",
+        inside="Categorical.__init__",
+    ),
+    Entry(
+        "distribution in log space",
+        ("underflow",),
+        "that line's result must not reach 0: bound its argument from below with torch.clamp, or "
+        "add the smallest value that makes sense for your data. For a log-probability or a KL "
+        "divergence, write the formula with the log-scale, which doesn't underflow",
+        inside="torch.distributions",
+    ),
+    Entry(
+        "edge of a distribution",
+        (*_EDGE, "rounding", "masked"),
+        "this lies inside torch.distributions, so change what you pass: keep values and "
+        "parameters strictly inside their range with torch.clamp, or a floor that suits your "
+        "data, and pass logits= in place of probs=",
+        inside="torch.distributions",
+    ),
 )
-_SAME_NAMES = ("mse_loss", "l1_loss", "huber_loss", "cross_entropy", "kl_div")
-_MASKED_TWINS = ("softmax", "log_softmax", "logsumexp", "mean", "var", "std")
 
-_REPLACEMENTS = {
-    **{op: f"use safeops.safe_{op}" for op in _SAFE_TWINS},
-    **{op: f"use safeops.{op}" for op in (*_SAME_NAMES, "binary_cross_entropy_with_logits")},
-    **{op: f"use safeops.masked_{op}(x, mask), or safeops.safe_{op}" for op in _MASKED_TWINS},
-    **{op: f"use safeops.masked_{op}(x, mask)" for op in ("sum", "amax", "amin")},
-    **{op: f"use safeops.stable_{op}" for op in ("sinc", "log_ndtr", "softplus")},
-    "mul": "use safeops.safe_mul, for which 0 times inf is 0",
-    "pow": "use safeops.safe_pow, or safeops.signed_pow to keep the sign of a negative base",
-    "acos": "use safeops.safe_acos, or safeops.angle_between for the angle of two vectors",
-    "cosh": "use safeops.logcosh for log(cosh(x)), or write it with safeops.safe_exp",
-    "sinh": "write it with safeops.safe_exp",
-    "i0": "use safeops.log_i0 for its logarithm",
-    "nll_loss": "pass the logits to safeops.cross_entropy",
-    "binary_cross_entropy": "pass the logits to safeops.binary_cross_entropy_with_logits",
-    "multi_head_attention_forward": (
+_FORMULAS = (
+    _formula("log1mexp", _ANY, "log1mexp(x)", "log(1 - exp(x))", "log1p(-exp(x))"),
+    _formula("logdiffexp", _RANGE, "logdiffexp(a, b)", "log(exp(a) - exp(b))"),
+    _formula("log of exps", _RANGE, "safe_logaddexp(a, b)", "log(exp(a) + exp(b))"),
+    _formula("log of a sum", _RANGE, "safe_logsumexp(x, dim)", "log(sum(exp(x)))"),
+    _formula("softplus", _RANGE, "stable_softplus(x)", "log(1 + exp(x))", "log1p(exp(x))"),
+    _formula("inverse softplus", _RANGE, "inverse_softplus(x)", "log(exp(x) - 1)", "log(expm1(x))"),
+    _formula("log_softplus", _RANGE, "log_softplus(x)", "log(softplus(x))"),
+    _formula(
+        "logsigmoid", _RANGE, "stable_logsigmoid(x)", "log(sigmoid(x))", "log(1 / (1 + exp(-x)))"
+    ),
+    _formula(
+        "complement", _RANGE, "stable_logsigmoid(-x)", "log(1 - sigmoid(x))", "log1p(-sigmoid(x))"
+    ),
+    _formula(
+        "log of a softmax",
+        _RANGE,
+        "safe_log_softmax(x, dim)",
+        "log(softmax(x))",
+        "log(exp(x) / sum(exp(x)))",
+    ),
+    _formula(
+        "tanh_log_det", _RANGE, "tanh_log_det(x)", "log(1 - tanh(x) ** 2)", "log1p(-tanh(x) ** 2)"
+    ),
+    _formula("logcosh", _RANGE, "logcosh(x)", "log(cosh(x))"),
+    _formula("log_i0", _RANGE, "log_i0(x)", "log(i0(x))"),
+    _formula("log of ndtr", _RANGE, "stable_log_ndtr(x)", "log(ndtr(x))"),
+    _formula(
+        "log of erf",
+        _RANGE,
+        "stable_log_ndtr(x * math.sqrt(2))",
+        "log(0.5 * (1 + erf(x)))",
+        "log((1 + erf(x)) / 2)",
+    ),
+    _formula("softmax of exps", _RANGE, "safe_softmax(x, dim)", "exp(x) / sum(exp(x))"),
+    _formula(
+        "softmax with a mask",
+        _ANY,
+        "masked_softmax(x, mask.expand_as(x) != 0, dim)",
+        "exp(x) * mask / sum(exp(x) * mask)",
+    ),
+    _formula("sigmoid of -x", _RANGE, "stable_sigmoid(-x)", "1 / (1 + exp(x))"),
+    _formula("sigmoid", _RANGE, "stable_sigmoid(x)", "exp(x) / (1 + exp(x))"),
+    _formula("gated", _RANGE, "stable_sigmoid(-x) * a", "a / (1 + exp(x))"),
+    _formula(
+        "tanh",
+        _RANGE,
+        "stable_tanh(x)",
+        "(exp(x) - exp(-x)) / (exp(x) + exp(-x))",
+        "sinh(x) / cosh(x)",
+    ),
+    _formula("sinc", _ANY, "stable_sinc(t / math.pi)", "sin(t) / t"),
+    _formula("scaled sinc", _ANY, "stable_sinc(c * t / math.pi) * c", "sin(c * t) / t"),
+    _formula("divided sinc", _ANY, "stable_sinc(t / c / math.pi) / c", "sin(t / c) / t"),
+    _formula("versine", _ANY, "stable_sinc(t / math.tau) ** 2 / 2", "(1 - cos(t)) / t ** 2"),
+    _formula("exprel", _ANY, "exprel(x)", "(exp(x) - 1) / x", "expm1(x) / x"),
+    _formula("decay", _ANY, "exprel(-x)", "(1 - exp(-x)) / x"),
+    _formula(
+        "scaled exprel", _ANY, "exprel(c * x) * c", "(exp(c * x) - 1) / x", "expm1(c * x) / x"
+    ),
+    _formula("Box-Cox", _ANY, "exprel(a * torch.log(x)) * torch.log(x)", "(x ** a - 1) / a"),
+    Entry(
+        "rotation vector",
+        ("axis",),
+        "don't divide by the angle t to get an axis, which no safe division can mend. Keep the "
+        "vector, take t with safeops.safe_norm, and write sin(t) / t as "
+        "safeops.stable_sinc(t / math.pi) and (1 - cos(t)) / t ** 2 as "
+        "safeops.stable_sinc(t / math.tau) ** 2 / 2",
+    ),
+    _formula(
+        "angle",
+        _ANY,
+        "angle_between(a, b, dim)",
+        "acos(cosine_similarity(a, b))",
+        "acos(clamp(cosine_similarity(a, b), -1, 1))",
+        "acos(sum(a * b) / (norm(a) * norm(b)))",
+    ),
+    _formula(
+        "cosine", _ANY, "safe_cosine_similarity(a, b, dim)", "sum(a * b) / (norm(a) * norm(b))"
+    ),
+    _formula("unit vector", _ANY, "safe_normalize(x, p, dim)", "x / norm(x)"),
+    _formula(
+        "unit vector by hand",
+        _ANY,
+        "safe_normalize(x, 2, dim)",
+        "x / sqrt(sum(x ** 2))",
+        "x * rsqrt(sum(x ** 2))",
+    ),
+    _formula(
+        "standardize",
+        _ANY,
+        "masked_standardize(x, None, dim, correction=correction)",
+        "(x - mean(x)) / std(x)",
+        "(x - mean(x)) / sqrt(var(x))",
+    ),
+    _formula("weighted mean", _EDGE, "masked_mean(x, mask, dim)", "sum(x * mask) / sum(mask)"),
+    _formula(
+        "deviation by moments",
+        (*_ANY, "outside"),
+        "safe_std(x, dim, correction=0)",
+        "sqrt(mean(x ** 2) - mean(x) ** 2)",
+    ),
+    Entry(
+        "length",
+        ("edge",),
+        "use safeops.safe_sqrt, or for the whole of {formula}, {fix}",
+        fix="safeops.safe_norm(x, 2, dim)",
+        formulas=("sqrt(sum(x ** 2))",),
+    ),
+    _formula("length out of range", _RANGE, "safe_norm(x, 2, dim)", "sqrt(sum(x ** 2))"),
+    _formula("rms", _RANGE, "safe_rms(x, dim)", "sqrt(mean(x ** 2))"),
+    _formula("two sides", _ANY, "safe_hypot(a, b)", "sqrt(a ** 2 + b ** 2)"),
+    _formula("x log y", ("unused",), "safe_xlogy(x, y)", "x * log(y)"),
+    Entry(
+        "SVD projection",
+        ("tie",),
+        "the product U @ Vh of an SVD has a gradient even where U and Vh have none. For a matrix "
+        "m of full rank, get it without the SVD: repeat m = (m + torch.linalg.pinv(m).mT) / 2 "
+        "until it settles, about ten times",
+        fix="functools.reduce(lambda m, _: (m + torch.linalg.pinv(m).mT) / 2, range(20), m)",
+        formulas=("svd(m) @ svd(m)",),
+    ),
+    Entry(
+        "log space",
+        ("underflow", "overflow", "half overflow"),
+        "stay in log space from that line to the logarithm: leave out exp, add where you multiply, "
+        "and use torch.logsumexp for a sum, torch.log_softmax for softmax and "
+        "torch.nn.functional.logsigmoid for sigmoid",
+        fix="log_space",
+        formulas=("log(x)",),
+        first=("exp", "prod", "cumprod", "mul", "div", "pow", "softmax", "sigmoid", "mean", "sum"),
+        reaches_back=True,
+    ),
+)
+
+_ON_EDGE = ("edge", "unused")
+_OPERATORS = (
+    *(_twin(op, _ON_EDGE) for op in ("sqrt", "asin", "acosh", "atan2", "hypot")),
+    *(_twin(op, ("unused",)) for op in ("log", "log2", "log10", "log1p", "logit", "atanh")),
+    *(_twin(op, ("unused",)) for op in ("div", "reciprocal", "rsqrt", "exp", "expm1")),
+    *(_twin(op, (*_EDGE, "masked")) for op in ("xlogy", "logaddexp", "logcumsumexp")),
+    *(_twin(op, ("edge", "overflow", "huge input")) for op in ("norm", "cdist")),
+    *(_twin(op, ("edge",), op) for op in ("cross_entropy", "mse_loss", "l1_loss")),
+    _twin(
+        "acos",
+        _ON_EDGE,
+        text="use safeops.safe_acos, or safeops.angle_between for the angle of two vectors",
+    ),
+    _twin("pow", _ON_EDGE),
+    _twin(
+        "mul",
+        ("edge", "masked"),
+        text="use safeops.safe_mul, for which 0 times inf is 0; for p * log_p, use "
+        "safeops.masked_log_softmax or safeops.softmax_entropy",
+    ),
+    *(
+        _twin(
+            op, ("edge", "masked"), text=f"use safeops.masked_{op}(x, mask), or safeops.safe_{op}"
+        )
+        for op in ("softmax", "log_softmax", "logsumexp", "mean", "var", "std")
+    ),
+    _twin("kl_div", ("edge", "masked"), "kl_div"),
+    Entry(
+        "reduction of a mask",
+        ("masked",),
+        "leave the masked elements out with safeops.masked_{op}(x, mask), whose fill= is the "
+        "result for a row with none left",
+        ops=("amax", "amin", "max", "min", "mean", "logsumexp", "log_softmax"),
+    ),
+    Entry(
+        "nothing to attend to",
+        ("masked",),
         "pass need_weights=False, so that torch.nn.functional.scaled_dot_product_attention "
-        "handles fully masked rows, or write the attention with safeops.masked_softmax"
+        "handles fully masked rows, or write the attention with safeops.masked_softmax",
+        ops=("multi_head_attention_forward",),
     ),
-}
-_SYNONYMS = {
-    "arccos": "acos",
-    "arcsin": "asin",
-    "arccosh": "acosh",
-    "arctanh": "atanh",
-    "arctan2": "atan2",
-    "vector_norm": "norm",
-    "dist": "norm",
-    "nanmean": "mean",
-    "max": "amax",
-    "min": "amin",
-    "var_mean": "var",
-    "std_mean": "std",
-    "exp2": "exp",
-    "square": "pow",
-    "smooth_l1_loss": "huber_loss",
-    "cdist_forward": "cdist",
-}
-_BOUNDS = {
-    **{op: f"bound it with min_abs= of safeops.safe_{op}" for op in ("div", "reciprocal")},
-    "sqrt": "bound the slope with max_slope= of safeops.safe_sqrt",
-    "sqrt_diff_loss": "bound the slope with max_slope= of safeops.sqrt_diff_loss",
-}
-_GROWS_EXPONENTIALLY = {"exp", "expm1", "cosh", "sinh", "i0"}
-
-# The aten operators whose inputs explain a fault better than their backward's own operands do.
-SINGULAR_KERNELS = frozenset(
-    {*_SAFE_TWINS, "std", "var", "linalg_vector_norm", "special_xlog1py"} - {"mul"}
-)
-
-# Formulas around an overflowing exp, by the operators that its result goes into.
-_EXP_FORMULAS = {
-    ("sum", "reciprocal"): "for exp(x) / exp(x).sum(), use safeops.safe_softmax",
-    ("sum", "log"): "for log(exp(x).sum()), use safeops.safe_logsumexp",
-    ("add", "reciprocal"): "for 1 / (1 + exp(x)), use safeops.stable_sigmoid(-x)",
-    ("add", "log"): "for log(a + exp(x)), use safeops.stable_softplus or safeops.safe_logaddexp",
-    ("log1p",): "for log1p(exp(x)), use safeops.stable_softplus",
-}
-# Formulas around other operators, by the call that made the last operand.
-_OPERAND_FORMULAS = {
-    ("div", "norm"): "for x / x.norm(), use safeops.safe_normalize",
-    ("div", "sum"): "for (x * mask).sum() / mask.sum(), use safeops.masked_mean",
-    ("div", "std"): "for (x - x.mean()) / x.std(), use safeops.masked_standardize",
-    ("log", "softmax"): "for log(softmax(x)), use safeops.safe_log_softmax",
-    ("log", "sigmoid"): "for log(sigmoid(x)), use safeops.stable_logsigmoid",
-    ("mul", "log_softmax"): (
-        "for p * log_p, use safeops.masked_log_softmax or safeops.softmax_entropy"
+    Entry(
+        "every label ignored",
+        ("edge",),
+        "pass the logits to safeops.cross_entropy, for which a mean of nothing is 0",
+        ops=("nll_loss",),
     ),
-}
+    Entry(
+        "ctc",
+        ("impossible target",),
+        "an input has fewer frames than its target needs, counting a blank between repeated "
+        "labels: check the lengths and the downsampling, or drop such samples with "
+        "zero_infinity=True",
+        ops=("ctc_loss",),
+    ),
+    Entry(
+        "not a probability",
+        ("outside",),
+        "the bug lies further up: this loss takes probabilities. If these are logits, pass them "
+        "to torch.nn.functional.binary_cross_entropy_with_logits",
+        ops=("binary_cross_entropy",),
+    ),
+    Entry(
+        "negative base",
+        ("outside",),
+        "the bug lies further up, where the base becomes negative. Only if its sign is meant to "
+        "carry through, as in a cube root, write x.sign() * x.abs() ** p",
+        ops=("pow",),
+    ),
+)
 
-_BAD_DATA = (
-    "mend the data, or replace these cells before the first layer, with torch.nan_to_num or "
-    "safeops.masked_standardize(x, x.isfinite(), dim=0), and leave them out of the loss with "
-    "safeops.masked_mean"
+_BY_KIND = (
+    Entry(
+        "limit",
+        ("removable",),
+        "use {fix}, which is the limit",
+        fix="safeops.safe_div(a, b, fill={limit})",
+        formulas=("a / b",),
+        needs_limit=True,
+    ),
+    Entry(
+        "series",
+        ("sloped",),
+        "a constant in place of this 0/0 would lose its gradient. Near 0, use the first terms of "
+        "its series, which starts with {limit}, as a branch of safeops.piecewise",
+    ),
+    Entry(
+        "no limit",
+        ("undefined",),
+        "decide what this 0/0 should be, and pass that to safeops.safe_div(a, b, fill=...): 0 "
+        "for a mean of nothing, 1 for the overlap of two empty sets",
+        fix="safeops.safe_div(a, b)",
+        formulas=("a / b",),
+        needs_limit=True,
+    ),
+    Entry(
+        "pole of a quotient",
+        ("pole",),
+        "no finite result is right here. If that 0 is not expected, the bug is where it is made. "
+        "If it is, as for a node with no neighbours, choose the result with "
+        "safeops.safe_{op}(..., fill=...)",
+        fix="safeops.safe_{op}(*args)",
+        ops=("div", "reciprocal", "rsqrt", "pow"),
+        needs_limit=True,
+    ),
+    Entry(
+        "pole of a logarithm",
+        ("pole",),
+        "no finite result is right here. If that input is not expected, the bug is where it is "
+        "made. If it is, mask these elements out, or choose their result with "
+        "safeops.safe_{op}(x, fill=...); the default is an outlier that the model will try to fit",
+        fix="safeops.safe_{op}(*args)",
+        ops=("log", "log2", "log10", "log1p"),
+        needs_limit=True,
+    ),
+    Entry(
+        "absorbed pole",
+        ("absorbed pole",),
+        "a later line makes this infinity finite, but not its gradient. Bound the input of {op} "
+        "with torch.clamp, not its result, or give these elements their limit as a branch of "
+        "safeops.piecewise",
+    ),
+    Entry(
+        "other edge",
+        _EDGE,
+        "keep the input of {op} strictly inside its domain, with torch.clamp or the operator's "
+        "own eps=, or give these elements a branch of their own with safeops.piecewise",
+    ),
+    Entry(
+        "mask left in",
+        ("masked", "constant"),
+        "leave the masked elements out with safeops.masked_sum or safeops.masked_mean, or set "
+        "them to 0 with torch.where before this line",
+    ),
+    Entry(
+        "tie",
+        ("tie",),
+        "if you need only the values, use torch.linalg.svdvals or torch.linalg.eigvalsh. "
+        "Otherwise detach the vectors, or make the values distinct with a small random diagonal",
+    ),
+    Entry(
+        "mask value",
+        ("mask value",),
+        "keep the mask as booleans, combine masks with &, and pass it to safeops.masked_softmax",
+    ),
+    Entry(
+        "product underflows",
+        ("underflow",),
+        "keep the logarithm from that line on, so that nothing underflows: add where you "
+        "multiply, subtract where you divide, and use torch.logsumexp or torch.logcumsumexp for "
+        "sums. Take exp only of the final result",
+        first=("exp", "prod", "cumprod", "softmax", "sigmoid"),
+    ),
+    Entry(
+        "exponential",
+        ("overflow",),
+        "the exponent is too large. Stay in log space if you can. If this term only has to push "
+        "back, bound its exponent with torch.clamp, or its slope with "
+        "safeops.safe_exp(x, max_slope=...), whose value saturates; both change the result",
+        first=("exp", "exp2", "expm1", "cosh", "sinh", "i0"),
+    ),
+    Entry(
+        "float32",
+        (*_LOST, "half overflow"),
+        "{dtype} is too narrow here: run these lines in torch.float32, outside torch.autocast. "
+        "Against overflow and underflow alone, torch.bfloat16 is enough",
+        fix="float32",
+        dtypes=("float16", "bfloat16"),
+    ),
+    Entry(
+        "float8",
+        ("half overflow",),
+        "scale the values into the range of {dtype} before the cast, or use a wider dtype",
+    ),
+    Entry(
+        "steep root",
+        ("near pole",),
+        "the slope is true, but too large to train with: bound it with max_slope= of "
+        "safeops.safe_sqrt or safeops.sqrt_diff_loss",
+        first=("sqrt", "sqrt_diff_loss"),
+    ),
+    Entry(
+        "near a pole",
+        ("near pole",),
+        "that divisor is nearly 0, so the result is true but huge: bound it with min_abs= of "
+        "safeops.safe_div, sized from your data",
+    ),
+    Entry(
+        "huge input",
+        ("huge input",),
+        "rescale that input, for example with safeops.masked_standardize(x, None, dim=0)",
+    ),
+    Entry(
+        "float64",
+        _LOST,
+        "compute from that line to this one in torch.float64, or rearrange the formula so that "
+        "it subtracts no nearly equal numbers",
+        fix="float64",
+    ),
+    Entry(
+        "overflow",
+        ("overflow",),
+        "scale the values down before they grow, or compute these lines in torch.float64. If "
+        "they have grown over many steps, lower the learning rate",
+        fix="float64",
+    ),
+    Entry(
+        "singular",
+        ("singular",),
+        "add a multiple of torch.eye to the matrix, as large as the noise in your data, or remove "
+        "the rows that repeat others",
+    ),
+    Entry(
+        "outside",
+        ("outside",),
+        "the bug lies further up, where this value is made, and a safe operator would hide it. "
+        "Mend or mask the data; if the model predicts it, let it predict something with no bound, "
+        "such as its logarithm",
+    ),
+    Entry(
+        "zero setting",
+        ("zero setting",),
+        "the bug lies further up, in the setting or count that gives this number, and a safe "
+        "operator would hide it. If it counts elements and may be 0, skip the term then",
+    ),
+    Entry(
+        "masked target",
+        ("impossible target",),
+        "the bug lies further up: the mask or the target is wrong. Label smoothing, too, puts a "
+        "target on every masked class",
+    ),
+    Entry(
+        "infinite argument",
+        ("infinite argument",),
+        "the bug lies further up, where that value is made; if it is padding, mask it out",
+    ),
+    Entry(
+        "data",
+        ("tensor",),
+        "mend the data, or replace these cells before the first layer, with torch.nan_to_num or "
+        "safeops.masked_standardize(x, x.isfinite(), dim=0), and leave them out of the loss with "
+        "safeops.masked_mean",
+    ),
+    Entry(
+        "parameter",
+        ("parameter",),
+        "before any training, this parameter was never initialised, or was saved like this: "
+        "initialise it with torch.nn.init. Otherwise an earlier update did it: go back to good "
+        "weights, and train under safeops.detect or safeops.guard, which stop at that step",
+    ),
+    Entry(
+        "buffer",
+        ("buffer",),
+        "an earlier batch spoiled this buffer, or it was never initialised: reset it or reload it "
+        "from a good checkpoint, and train under safeops.detect to find that batch",
+    ),
+    Entry(
+        "old gradient",
+        ("gradient",),
+        "an earlier backward pass, or another rank, left this gradient: clear it with "
+        "torch.optim.Optimizer.zero_grad, and run that pass under safeops.detect",
+    ),
+    Entry("uninitialised", ("uninitialised",), "initialise it, or make it with torch.zeros"),
+    Entry(
+        "written nan",
+        ("written nan",),
+        "mend that Python number where it is made, or leave these elements out with "
+        "safeops.masked_mean",
+    ),
+    Entry(
+        "clipping",
+        ("clipping",),
+        "clipping can't mend a gradient that is not finite. Skip the update when the norm that "
+        "torch.nn.utils.clip_grad_norm_ returns is not finite, or pass error_if_nonfinite=True, "
+        "and trace the backward pass that made that gradient",
+    ),
+    Entry(
+        "narrow optimizer",
+        ("narrow optimizer",),
+        "keep the parameters in torch.float32, and get {dtype} from torch.autocast. A larger eps "
+        "only hides that small gradients' squares are lost",
+    ),
+    Entry("zero epsilon", ("zero epsilon",), "give the optimizer an eps above 0, such as 1e-8"),
+    Entry(
+        "update",
+        ("update",),
+        "check the optimizer's settings, above all a scheduled learning rate, and any state that "
+        "it was loaded with",
+    ),
+    Entry(
+        "divergence",
+        ("divergence",),
+        "lower the learning rate or warm it up, and clip with torch.nn.utils.clip_grad_norm_. No "
+        "safe operator helps",
+    ),
 )
-_BAD_PARAMETER = (
-    "an earlier update did this: go back to good weights, and train with safeops.guard, which "
-    "stops at the step that causes it"
-)
-_HUGE_INPUT = "rescale that input, for example with safeops.masked_standardize(x, None, dim=0)"
-_HALF_OVERFLOW = (
-    "float16 ends at 65504: use torch.autocast with dtype=torch.bfloat16, or run this line in "
-    "float32"
-)
-_OVERFLOW = (
-    "scale the inputs of this line down, for example with safeops.masked_standardize, or compute "
-    "it in torch.float64"
-)
-_ALREADY_HUGE = (
-    "its input is already huge, so look further back: for a division by nearly 0, which min_abs= "
-    "of safeops.safe_div bounds, or for a learning rate that diverges"
-)
-_OUTSIDE_DOMAIN = (
-    "keep the inputs inside this operator's domain, or give the other elements a branch of their "
-    "own with safeops.piecewise"
-)
-_CONSTANT = "leave the masked elements out with safeops.masked_sum or safeops.masked_mean"
-_WRITTEN_NAN = (
-    "this line is given NaN as a Python number: pass a finite one, or leave these elements out "
-    "with safeops.masked_mean"
-)
-_UNINITIALISED = "this memory is read before it is written: use torch.zeros"
 
-
-def suggest(origin: Origin) -> str:
-    site = origin.site
-    if origin.is_deliberate:
-        return _CONSTANT
-    if site.phase == "input":
-        if origin.is_parameter:
-            return _BAD_PARAMETER
-        return _HUGE_INPUT if math.isfinite(origin.value) else _BAD_DATA
-    if "empty" in site.kernel:
-        return _UNINITIALISED
-    if origin.is_written_nan:
-        return _WRITTEN_NAN
-    function = site.callsite.function
-    if function and origin.dtype == torch.float16 and site.phase == "backward":
-        return _HALF_OVERFLOW
-    # Safe operators are exact, so a gradient that is merely too large needs a bound.
-    if math.isfinite(origin.value) or (function and site.phase == "backward"):
-        fallback = _HUGE_INPUT if origin.huge_input else _OVERFLOW
-        return _BOUNDS.get(site.op.removeprefix("safe_"), fallback)
-    if function:
-        return f"safeops.{function} was given an infinite value: leave it out with a mask"
-
-    names = [_SYNONYMS.get(name, name) for name in (site.op, site.kernel)]
-    op = next((name for name in names if name in _REPLACEMENTS), None)
-    if origin.is_overflow and op not in _GROWS_EXPONENTIALLY:
-        if origin.dtype == torch.float16:
-            return _HALF_OVERFLOW
-        if origin.huge_input:
-            return _HUGE_INPUT
-        if op in ("mse_loss", "l1_loss", "huber_loss"):
-            return _ALREADY_HUGE
-        if op in (None, "mul", "sum"):
-            return _OVERFLOW
-    if op is None:
-        return _OUTSIDE_DOMAIN
-    advice = _REPLACEMENTS[op]
-    if formula := _formula_around(op, origin):
-        advice += f"; {formula}"
-    if "where" in origin.readers:
-        advice += "; torch.where doesn't keep a NaN out of the gradient, but safeops.piecewise does"
-    return advice
-
-
-def _formula_around(op: str, origin: Origin) -> str | None:
-    """The function for the whole formula that `op` appears to be a part of."""
-    if op == "exp":
-        readers = tuple(reader for reader in origin.readers if reader != "div")  # as a numerator
-        return _EXP_FORMULAS.get(readers[:2]) or _EXP_FORMULAS.get(readers[:1])
-    if origin.site.phase != "forward" or not origin.operand_makers:
-        return None
-    maker = origin.operand_makers[-1]
-    return _OPERAND_FORMULAS.get((op, _SYNONYMS.get(maker, maker)))
+FOR_ANY_BRANCH = "; for a whole branch of torch.where, use safeops.piecewise"
+ADVICE = (*_INSIDE_TORCH, *_FORMULAS, *_OPERATORS, *_BY_KIND)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .ledger import Ledger, Origin
 from .operation import Operation
-from .values import bad_elements, fills_storage, float_parts, has_bad_elements
+from .values import bad_elements, fills_storage, float_parts, has_bad_elements, readable
 
 # For one output: a mask of its elements for each origin. None stands for the operator itself.
 Shares = dict[Origin | None, Tensor]
@@ -31,8 +31,8 @@ def sole_origin(operation: Operation, outputs: list[Tensor], ledger: Ledger) -> 
                 continue
             if part is not tensor or not isinstance(blame, Origin) or sole not in (None, blame):
                 return None
-            sole = blame
-            replacements[id(tensor)] = operation.original(tensor).nan_to_num(1.0, 1.0, 1.0)
+            sole, values = blame, readable(operation.original(tensor))
+            replacements[id(tensor)] = values.nan_to_num(1.0, 1.0, 1.0).to(tensor.dtype)
     if sole is None or sole.is_deliberate or not all(map(fills_storage, outputs)):
         return None
     trial = _try_rerun(operation, replacements)
@@ -113,7 +113,7 @@ class Attribution:
                 copy = replacements[id(tensor)] = operation.original(tensor).clone()
                 for part, masks in zip(float_parts([copy]), parts, strict=True):
                     for origin in masks.keys() - keeping:
-                        part.masked_fill_(masks[origin], 1.0)
+                        part.copy_(readable(part).masked_fill(masks[origin], 1.0))
         trial = _try_rerun(operation, replacements)
         same_shapes = [part.shape for part in trial] == [part.shape for part in self._outputs]
         return trial if same_shapes else []

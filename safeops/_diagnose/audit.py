@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .edge_cases import edge_cases, is_inexact
 from .report import AuditReport, Finding, Report
-from .torch_internals import flatten, flatten_with_paths, format_path, unflatten
+from .torch_internals import flatten, flatten_with_paths, format_path, is_plain, unflatten
 
 
 def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
@@ -28,8 +28,9 @@ def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
             lists and dicts; anything else is passed as it is.
 
     Returns:
-        A report with `ok` and `findings`. A finding has the fields of `explain`'s report, and
-        `case` (what was tried, in words) and `inputs` (`fn(*inputs)` reproduces it).
+        A report with `ok`, `refused` (the cases, in words, on which `fn` raised) and `findings`.
+        A finding has the fields of `explain`'s report, and `case` (what was tried, in words) and
+        `inputs` (`fn(*inputs)` reproduces it).
 
     Example:
         >>> import torch, safeops as so
@@ -45,7 +46,7 @@ def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
         )
     arguments = _Arguments(fn, examples)
     findings: dict[object, Finding] = {}
-    tried = refused = 0
+    tried, refused = 0, []
     # Without Dynamo nothing is compiled, and importing it takes longer than the whole audit.
     uses_dynamo = "torch._dynamo" in sys.modules
     eager = torch.compiler.set_stance("force_eager") if uses_dynamo else contextlib.nullcontext()
@@ -57,7 +58,7 @@ def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
             except Exception:
                 if not replacements:  # the examples themselves: the call is wrong
                     raise
-                refused += 1
+                refused.append(case)
                 continue
             warnings.simplefilter("ignore")  # from here on, they are about inputs that we made up
             cause = (report.op, report.file, report.line)
@@ -67,8 +68,8 @@ def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
                 )
     summary = f"{len(findings)} finding{'s' * (len(findings) != 1)} in {tried} cases"
     if refused:
-        summary += f", of which the function refused {refused} by raising"
-    return AuditReport(list(findings.values()), _summary=summary)
+        summary += f", of which the function refused {len(refused)} by raising"
+    return AuditReport(list(findings.values()), refused=refused, _summary=summary)
 
 
 class _Arguments:
@@ -84,6 +85,12 @@ class _Arguments:
                 "audit: the examples hold no tensor to vary. Write audit(loss_fn, x, y)."
             )
         for name, tensor in self.tensors.items():
+            if not is_plain(tensor) or tensor.is_quantized or _is_float8(tensor):
+                raise TypeError(
+                    f"audit: the example for {name} must be a dense tensor that holds its values "
+                    "in 16 bits or more, since audit varies them. Convert it inside fn, or bind "
+                    "it with a lambda."
+                )
             if not tensor.isfinite().all():
                 raise ValueError(
                     f"audit: the example for {name} holds NaN or inf. Pass finite examples, and "
@@ -99,6 +106,10 @@ class _Arguments:
         return unflatten((self._leaves | copies).values(), self._structure)
 
 
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
+
+
 def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     try:
         signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
@@ -110,7 +121,7 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
 
 
 def _try(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Report:
-    from .tracer import trace  # on first use, to keep `import safeops` cheap
+    from .dry_run import dry_run  # on first use, to keep `import safeops` cheap
 
     def run() -> list[Tensor]:
         # `fn` may change its arguments in place, which autograd forbids for a leaf.
@@ -125,4 +136,4 @@ def _try(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Report:
             )
         return outputs
 
-    return trace(run, "the result")
+    return dry_run(run, "the result").report()

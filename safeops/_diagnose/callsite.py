@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 _DIAGNOSE = os.path.dirname(__file__) + os.sep
 _SAFEOPS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_SAFEOPS, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
 class Callsite(NamedTuple):
@@ -21,6 +23,9 @@ class Callsite(NamedTuple):
     file: str
     line: int
     function: str | None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 @functools.cache
@@ -53,3 +58,25 @@ def find_callsite(start: FrameType | None = None) -> Callsite:
             function = frame.f_code.co_name
         frame = frame.f_back
     return Callsite(frame.f_code.co_filename, frame.f_lineno, function)
+
+
+def user_frames(entry: CodeType | None) -> Iterator[FrameType]:
+    """The frames outside torch and safeops, from the innermost to the one that runs `entry`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not entry:
+        if is_user_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def find_caller(callsite: Callsite, entry: CodeType | None = None) -> Callsite | None:
+    """If `callsite` is in an installed package, the line of the user's own that led there."""
+    if is_installed(callsite.file):
+        for frame in user_frames(entry):
+            if not is_installed(frame.f_code.co_filename):
+                return find_callsite(frame)
+    return None
+
+
+def is_installed(file: str) -> bool:
+    return _INSTALLED[0] in file or _INSTALLED[1] in file

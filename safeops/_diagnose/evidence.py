@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .values import first_index, magnitude
+from .values import first_index, magnitude, readable
 
 
 def number(value: float) -> str:
@@ -17,8 +17,12 @@ def number(value: float) -> str:
     return f"{value:.9g}" if abs(float(short)) == 1 else short
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def layout(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+    return f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
 
 
 def count_bad(values: Tensor, mask: Tensor, noun: str) -> str:
@@ -62,8 +66,8 @@ def summary(tensor: Tensor) -> str:
         return f"{layout(tensor)}, empty"
     if not tensor.is_floating_point():
         return layout(tensor)
+    text, tensor = layout(tensor), readable(tensor)
     finite = tensor[tensor.isfinite()]
-    text = layout(tensor)
     if finite.numel():
         lowest, highest = (number(end.item()) for end in torch.aminmax(finite))
         text += f" all {lowest}" if lowest == highest else f" from {lowest} to {highest}"
@@ -79,6 +83,6 @@ def summary(tensor: Tensor) -> str:
 
 def largest_values(tensor: Tensor) -> str:
     """Such as "values up to 2e+16 (column 3)"."""
-    finite = tensor.nan_to_num(0.0, 0.0, 0.0)
+    finite = readable(tensor).nan_to_num(0.0, 0.0, 0.0)
     largest = magnitude(finite)
     return f"values up to {largest:.3g} in size{columns(finite.abs() > largest / 1000)}"

@@ -6,23 +6,29 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._engine import check
 from .report import Report
 
 
-def explain(step: Callable[[], Tensor]) -> Report:
-    """Run a step forward and backward, and name the line that made a NaN or inf.
+def explain(step: Callable[[], Tensor], *, verify: bool = False) -> Report:
+    """Run a step forward and backward, and name the line and the cause of a NaN or inf.
 
-    Only a value that reaches the loss or a gradient counts, so a causal mask of `-inf` is no
-    fault, and neither is NaN padding that is masked out. `step` runs once, eagerly even where it
-    is compiled. Gradients, buffers and the random state are left as they were.
+    Only a value that reaches a loss, a gradient or a parameter counts, so a causal mask of `-inf`
+    is no fault, and neither is NaN padding that is masked out. `step` runs once, eagerly even
+    where it is compiled. Parameters, gradients, buffers, optimizers and the random state are left
+    as they were. If `step` raises over a value, the exception goes on with the report as a note.
 
     Args:
-        step: Takes no arguments and returns the loss. It doesn't call `backward`.
+        step: Takes no arguments and returns the loss. It may call `backward` and optimizers.
+        verify: Tries the advice before giving it. `step` then runs several more times, in float64
+            and with the fix in place, so it must be repeatable.
 
     Returns:
         A report that prints as a few lines. It has `ok`, and if that is false: `phase`
-        (`"input"`, `"forward"` or `"backward"`), `op`, `file`, `line`, `module` (its path in the
-        model, or None) and `suggestion`.
+        (`"input"`, `"forward"`, `"backward"` or `"update"`), `op`, `file`, `line`, `module` (its
+        path in the model, or None), `cause` (`"edge"`, `"precision"`, `"domain"`, `"data"`,
+        `"update"` or `"divergence"`), `suggestion`, and `verified` (True if that fix was run and
+        held, False if every fix that was tried failed, else None).
 
     Example:
         >>> import torch, safeops as so
@@ -34,15 +40,22 @@ def explain(step: Callable[[], Tensor]) -> Report:
         True
     """
     check_step("explain", step)
-    return explain_with_limit(step, math.inf)
+    return explain_with_limit(step, math.inf, check.flag("explain", "verify", verify))
 
 
-def explain_with_limit(step: Callable[[], Tensor], limit: float) -> Report:
+def explain_with_limit(step: Callable[[], Tensor], limit: float, verify: bool) -> Report:
     """`explain`, where a gradient above `limit` in magnitude is a fault too."""
-    from .tracer import trace  # on first use, to keep `import safeops` cheap
+    from .dry_run import dry_run  # on first use, to keep `import safeops` cheap
+    from .verify import verified_report
+
+    def run() -> list[Tensor]:
+        return [checked_loss("explain", step())]
 
     with torch.compiler.set_stance("force_eager"):
-        return trace(lambda: [checked_loss("explain", step())], "the loss", limit)
+        outcome = dry_run(run, "the loss", limit)
+        if verify and outcome.diagnosis:
+            return outcome.deliver(verified_report(outcome.diagnosis, run, limit))
+        return outcome.report()
 
 
 def check_step(function: str, step: object) -> None:

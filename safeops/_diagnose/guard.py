@@ -3,22 +3,25 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
 
+from .._engine import check
 from .callsite import find_callsite
 from .explain import check_step, checked_loss, explain_with_limit
 from .leaves import Leaves
 from .report import Report
 from .state import RandomState
 from .torch_internals import norms
-from .values import float_parts, has_bad_elements
+from .values import float_parts, has_bad_elements, readable, summed
+
+Aux = TypeVar("Aux")
 
 
 class NonFiniteError(FloatingPointError):
-    """Raised by `guard` when the loss, a gradient or a gradient's square is not finite.
+    """Raised by `detect` and `guard` when a loss, a gradient or a parameter is not finite.
 
     Attributes:
         report: The cause, as `explain` reports it.
@@ -29,7 +32,15 @@ class NonFiniteError(FloatingPointError):
         self.report = report
 
 
-def guard(step: Callable[[], Tensor]) -> Tensor:
+@overload
+def guard(
+    step: Callable[[], Tensor], *, has_aux: Literal[False] = False, verify: bool = False
+) -> Tensor: ...
+@overload
+def guard(
+    step: Callable[[], tuple[Tensor, Aux]], *, has_aux: Literal[True], verify: bool = False
+) -> tuple[Tensor, Aux]: ...
+def guard(step: Callable[[], Any], *, has_aux: bool = False, verify: bool = False) -> Any:
     """Run a step and its backward pass, and raise before the optimizer can use a bad gradient.
 
     Use it in place of `loss = step(); loss.backward()`. It checks the loss, every gradient and
@@ -39,9 +50,11 @@ def guard(step: Callable[[], Tensor]) -> Tensor:
     Args:
         step: Takes no arguments and returns the loss. It must be repeatable: draw the batch
             outside it.
+        has_aux: `step` returns `(loss, aux)`, where `aux` is anything else, such as the logits.
+        verify: Tries the advice before giving it, as in `explain`.
 
     Returns:
-        The loss.
+        What `step` returned.
 
     Raises:
         NonFiniteError: With the cause in its `report`. The gradients stay as `backward` left
@@ -57,8 +70,23 @@ def guard(step: Callable[[], Tensor]) -> Tensor:
         sqrt backward
     """
     check_step("guard", step)
+    has_aux, verify = check.flag("guard", "has_aux", has_aux), check.flag("guard", "verify", verify)
     random_state = RandomState()
-    loss = checked_loss("guard", step())
+
+    def replay(limit: float) -> Report:
+        after_step = RandomState()
+        random_state.restore()
+        try:
+            return explain_with_limit(lambda: _loss_in(step(), has_aux), limit, verify)
+        finally:
+            after_step.restore()
+
+    try:
+        result = step()
+    except Exception as error:
+        _add_cause(error, replay)
+        raise
+    loss = _loss_in(result, has_aux)
     if not loss.requires_grad:
         raise ValueError(
             "guard: step returned a loss that doesn't require grad. Call guard outside "
@@ -72,17 +100,38 @@ def guard(step: Callable[[], Tensor]) -> Tensor:
             "that runs in a hook. Call backward() yourself, and use safeops.explain on a bad step."
         )
     with torch.no_grad():
-        limit = _exceeded_limit(float_parts([loss]), float_parts(gradients))
+        limit = _exceeded_limit(float_parts([loss]), float_parts(map(summed, gradients)))
     if limit is None:
-        return loss
-
-    after_step = RandomState()
-    random_state.restore()
-    try:
-        report = explain_with_limit(step, limit)
-    finally:
-        after_step.restore()
+        return result
+    report = replay(limit)
     raise NonFiniteError(_not_reproduced(loss, limit) if report.ok else report)
+
+
+def _loss_in(result: Any, has_aux: bool) -> Tensor:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError(
+            f"guard: with has_aux=True, step must return (loss, aux), got {check.describe(result)}. "
+            "Put all that is not the loss into one value."
+        )
+    if is_pair and not has_aux:
+        raise TypeError(
+            "guard: step must return the loss as a floating-point tensor, got a pair. Pass "
+            "has_aux=True for (loss, aux)."
+        )
+    return checked_loss("guard", result[0] if has_aux else result)
+
+
+def _add_cause(error: Exception, replay: Callable[[float], Report]) -> None:
+    """If torch refused a value, copy the report that a replay puts on the same error."""
+    from .refusals import is_refusal  # on first use, to keep `import safeops` cheap
+
+    if is_refusal(error):
+        try:
+            replay(math.inf)
+        except type(error) as again:
+            for note in getattr(again, "__notes__", []):
+                error.add_note(note)
 
 
 def _square_limit(dtype: torch.dtype) -> float:
@@ -100,7 +149,7 @@ def _exceeded_limit(loss: list[Tensor], gradients: list[Tensor]) -> float | None
     suspects = [
         gradient
         for (_, dtype), group in groups.items()
-        if not torch.stack(norms(group)).max().item() < _square_limit(dtype) / 2
+        if not torch.stack(norms([*map(readable, group)])).max().item() < _square_limit(dtype) / 2
         for gradient in group
     ]
     if any(has_bad_elements(gradient) for gradient in suspects):
@@ -121,6 +170,7 @@ def _not_reproduced(loss: Tensor, limit: float) -> Report:
         phase="forward" if in_loss else "backward",
         file=file,
         line=line,
+        cause="data",
         suggestion=suggestion,
         _text=(
             f"{what} is not finite, but a replay of the step was fine\n"

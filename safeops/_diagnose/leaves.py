@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .values import tensors_in
 
+# A chain of this many nodes can still be freed by recursion, on a thread's small stack too.
+_SHALLOW = 1000
+
 
 class Leaves:
     """The leaves of the graph behind `outputs`.
@@ -46,6 +49,8 @@ class Leaves:
                 if following not in seen:
                     seen.add(following)
                     nodes.append(following)
+        if len(nodes) > _SHALLOW:
+            _prepare_to_be_freed(nodes)
 
     def _searching(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def recompute(*inputs: Any) -> Any:
@@ -56,3 +61,12 @@ class Leaves:
             return outputs
 
         return recompute
+
+
+def _prepare_to_be_freed(nodes: list[Any]) -> None:
+    """Once Python has seen a node, torch frees it by recursion, which overflows the C stack.
+
+    Python frees nested containers without deep recursion, so each node holds the next in one.
+    """
+    for node in nodes:
+        node.metadata["safeops"] = node.next_functions

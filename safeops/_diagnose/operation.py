@@ -48,7 +48,7 @@ class Operation:
 
     def keep_originals(self) -> None:
         """Copy the arguments that the call is about to overwrite."""
-        self._originals = {id(tensor): tensor.clone() for tensor in self.written}
+        self._originals = self._originals or {id(t): t.clone() for t in self.written}
 
     def original(self, tensor: Tensor) -> Tensor:
         return self._originals.get(id(tensor), tensor)

@@ -6,12 +6,12 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from . import evidence
+from . import domains, evidence
 from .attribution import Attribution, sole_origin
 from .ledger import HugeInput, Ledger, Origin, Record
 from .operation import Operation
 from .sites import Sites, safe_operator_arguments
-from .torch_internals import running_node, strided_parts
+from .torch_internals import strided_parts
 from .values import (
     as_floats,
     bad_elements,
@@ -20,6 +20,7 @@ from .values import (
     float_parts,
     has_bad_elements,
     magnitude,
+    readable,
     tensors_in,
 )
 
@@ -27,14 +28,18 @@ from .values import (
 _HUGE = 1e4
 # Each origin in a tensor costs a rerun, so a line in a long loop stops getting new ones.
 _ORIGINS_PER_SITE = 4
-_READERS_KEPT = 4
 
 
 class Provenance:
     def __init__(self, ledger: Ledger, sites: Sites) -> None:
         self.latest: Origin | None = None  # of the last bad value that was read or written
+        self.sent: Origin | None = None  # of the first one that went to other ranks
         self._ledger, self._sites = ledger, sites
         self._by_site: defaultdict[object, list[Origin]] = defaultdict(list)
+
+    def start_afresh(self) -> None:
+        """From now on, a line that has had faults before gets new origins for its next ones."""
+        self._by_site.clear()
 
     def origins_of(self, tensors: list[Tensor]) -> list[Origin]:
         """The origins of the bad elements in `tensors`, the earliest real fault first."""
@@ -50,23 +55,37 @@ class Provenance:
         """Give an origin to the bad elements of a tensor that no operator of the step has made."""
         if (values := as_floats(tensor)) is None:
             return
-        whole = as_floats(record.whole) if record.whole is not None else None
+        whole = record.whole.view(tensor.untyped_storage()) if record.whole else None
+        whole = None if whole is None else as_floats(whole)
         if whole is None or whole.dtype != values.dtype or whole.numel() < values.numel():
             whole = values
         largest = magnitude(values)
         if not math.isfinite(largest) or largest > self._ledger.limit:
             self._add_input_origins(values, whole, kernel)
-            largest = magnitude(values.nan_to_num(0.0, 0.0, 0.0))
+            largest = magnitude(readable(values).nan_to_num(0.0, 0.0, 0.0))
         if largest >= _HUGE and record.huge_input is None:
             name = self._sites.name_of(tensor) or "an input"
             record.huge_input = HugeInput(largest, f"{name} has {evidence.largest_values(whole)}")
         record.is_checked = record.is_checked or fills_storage(values)
 
-    def note_read(self, record: Record, op: str) -> None:
-        if isinstance(origin := record.blame, Origin) and not origin.is_deliberate:
+    def note_read(self, record: Record) -> None:
+        if isinstance(origin := record.blame, Origin) and _is_real(origin):
             self.latest = origin
-            if len(origin.readers) < _READERS_KEPT and running_node() is None:
-                origin.readers.append(op)
+
+    def note_collective(self, tensors: list[Tensor]) -> None:
+        """Prepare for other ranks' values, which arrive unseen and at any time."""
+        for part in float_parts(tensors):
+            record = self._ledger.record_of(part)
+            record.is_shared = True
+            real = [origin for origin in self._ledger.origins_in(part) if _is_real(origin)]
+            if real:
+                self.sent = self.sent or min(real, key=lambda origin: origin.number)
+            else:
+                record.blame = None
+
+    def note_arrivals(self, tensors: list[Tensor]) -> None:
+        for part in float_parts(tensors):
+            self._ledger.record_of(part, is_made=True).is_shared = True
 
     def check_outputs(
         self, operation: Operation, outputs: list[Tensor], read: list[Record]
@@ -93,11 +112,14 @@ class Provenance:
         for part, shares in zip(parts, attribution.shares, strict=True):
             claims = [(origin, mask) for origin, mask in shares.items() if origin]
             if (made := shares.get(None)) is not None:
-                if operation.has_constant(math.isinf) and (constant := made & part.isinf()).any():
+                if (
+                    operation.has_constant(math.isinf)
+                    and (constant := made & readable(part).isinf()).any()
+                ):
                     claims.append((self._constant(operation, part, constant), constant))
                     made = made ^ constant
                 if made.any():
-                    fault = self._fault(operation, part, made, attribution, read, huge)
+                    fault = self._fault(operation, part, made, attribution, huge)
                     claims.append((fault, made))
             if operation.schema.name != "scalar_tensor":  # has yet to be put in its place
                 for origin, mask in list(claims):
@@ -123,8 +145,11 @@ class Provenance:
         earlier = self._by_site[site.callsite, id(site.module), kind]
         # Inputs that meet at one line are different tensors, and must keep their own names.
         if len(earlier) < _ORIGINS_PER_SITE or site.phase == "input":
+            origin.site = site._replace(operands=None)  # an origin keeps no tensor alive
             earlier.append(self._ledger.add(origin))
-        if not origin.is_deliberate:
+            if site.call and _is_real(origin):
+                site.call.is_suspect = True
+        if _is_real(origin):
             self.latest = earlier[-1]
         return earlier[-1]
 
@@ -136,14 +161,17 @@ class Provenance:
             new &= ~mask
         site = self._sites.current(kernel)._replace(phase="input", operands=None)
         name = self._sites.name_of(values) or "an input tensor"
-        is_parameter = name.startswith("parameter")
+        holder = "tensor" if name.startswith("an ") else name.partition(" ")[0]
         nan = values.isnan()
         added = {}
-        for mask, may_be_constant in (new & nan, False), (new & ~nan, not is_parameter):
+        for mask, may_be_constant in (
+            (new & nan, False),
+            (new & ~nan, holder in ("tensor", "buffer")),
+        ):
             if mask.any():
                 origin = Origin(site, values[first_index(mask)].item(), values.dtype, [])
-                origin.is_parameter = is_parameter
-                origin.is_deliberate = may_be_constant and _is_constant(values)
+                origin.holder, origin.is_remote = holder, ledger.record_of(values).is_shared
+                origin.is_deliberate = may_be_constant and _is_constant(readable(values))
                 added[self._add(origin)] = mask
         if added:
             ledger.assign(values, [*masks.items(), *added.items()])
@@ -165,7 +193,6 @@ class Provenance:
         output: Tensor,
         mask: Tensor,
         attribution: Attribution,
-        read: list[Record],
         huge: HugeInput | None,
     ) -> Origin:
         site = self._sites.current(operation.schema.name)
@@ -173,18 +200,22 @@ class Provenance:
         value = output[first_index(mask)].item()
         origin = Origin(site, value, output.dtype, [evidence.count_bad(output, mask, noun)])
         origin.is_written_nan = operation.has_constant(math.isnan)
-        origin.operand_makers = tuple(record.maker for record in read)
         if site.callsite.function is None:  # a safeops function's intermediates mean nothing
-            _describe_operands(origin, operation, mask)
+            _describe_operands(origin, operation, mask, self._sites)
         if attribution.constants:
             source = attribution.constants[0]
             file, line, _ = source.site.callsite
             origin.evidence.append(f"the {evidence.number(source.value)} comes from {file}:{line}")
-            origin.is_overflow = False
+            origin.is_overflow, origin.meets_constant = False, True
         if huge and origin.is_overflow:
             origin.huge_input = huge
             origin.evidence.append(huge.description)
         return self._add(origin)
+
+
+def _is_real(origin: Origin) -> bool:
+    """Whether this may be a fault, unlike a constant or memory that is yet to be filled."""
+    return not (origin.is_deliberate or origin.is_remote or "empty" in origin.site.kernel)
 
 
 def _is_stand_in(origin: Origin) -> bool:
@@ -199,7 +230,7 @@ def _is_constant(values: Tensor) -> bool:
     return bool(((values == 0) | values.isneginf()).all())
 
 
-def _describe_operands(origin: Origin, operation: Operation, mask: Tensor) -> None:
+def _describe_operands(origin: Origin, operation: Operation, mask: Tensor, sites: Sites) -> None:
     """Add what the operator was given to the evidence, and tell an overflow from an edge."""
     site = origin.site
     if site.phase == "backward" and site.operands and site.operands.are_intact():
@@ -213,13 +244,14 @@ def _describe_operands(origin: Origin, operation: Operation, mask: Tensor) -> No
     at_fault = evidence.operands_at(operands.values, mask) if operands.are_pointwise else None
     if at_fault:
         origin.evidence[0] += f", from {kernel}({', '.join(map(evidence.number, at_fault))})"
-        at_edge = any(abs(value) in (0, 1) for value in at_fault)
+        origin.reading = domains.read(kernel, operands.values, mask, sites.name_of)
+        at_edge = origin.reading is not None and origin.reading.excess >= 0
     else:
         at_edge = any(not part.numel() for part in parts)
         if parts:
             origin.evidence.append(f"given {'; '.join(map(evidence.summary, parts[:3]))}")
-    # Where only a sum overflows, inf - inf can make the result NaN.
-    sums_overflowed = not at_fault and any(
+    # Where only a sum overflows, inf - inf can make the result NaN. So can a cast to float8.
+    may_be_nan = origin.dtype.itemsize == 1 or any(
         magnitude(part) > math.sqrt(torch.finfo(part.dtype).max) for part in float_parts(parts)
     )
-    origin.is_overflow = not at_edge and (not math.isnan(origin.value) or sums_overflowed)
+    origin.is_overflow = not at_edge and (not math.isnan(origin.value) or may_be_nan)

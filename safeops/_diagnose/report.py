@@ -1,4 +1,4 @@
-"""What `explain`, `guard` and `audit` hand back."""
+"""What `explain`, `guard`, `detect` and `audit` hand back."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,10 @@ class Report:
     file: str | None = None
     line: int | None = None
     module: str | None = None
+    step: int | None = None
+    cause: str | None = None
     suggestion: str | None = None
+    verified: bool | None = None
     _text: str
 
     def __repr__(self) -> str:
@@ -37,7 +40,11 @@ class AuditReport:
     """One finding for each cause that an audit met."""
 
     findings: list[Finding]
+    refused: list[str] = field(default_factory=list, kw_only=True)
     _summary: str = field(kw_only=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"refused": [], **state})  # 0.1.0 had no such field
 
     @property
     def ok(self) -> bool:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,9 @@ class Rollback(ExitStack):
         return is_new
 
     def set_gradient_aside(self, tensor: Tensor) -> None:
-        if self._is_new(id(tensor)):
+        # torch gives a CSR parameter a dense gradient, which it would refuse to take back.
+        is_dense = tensor.grad is not None and tensor.grad.layout == torch.strided
+        if not (is_dense and tensor.layout != torch.strided) and self._is_new(id(tensor)):
             self.callback(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
 
@@ -68,6 +71,18 @@ class Rollback(ExitStack):
     def save_generator(self, generator: torch.Generator) -> None:
         self.callback(generator.set_state, generator.get_state())
 
+    def save_attributes(self, owner: object) -> None:
+        """Prepare for a step of an optimizer, a scheduler or a scaler."""
+        if self._is_new(id(owner)):
+            self._save_container(vars(owner))
+            self.callback(id, owner)  # keeps the key alive
+
+    def _save_container(self, container: Any) -> None:
+        if isinstance(container, dict | list):
+            self.callback(_refill, container, container.copy())
+            for item in container.values() if isinstance(container, dict) else container:
+                self._save_container(item)
+
     def save_buffers(self, module: torch.nn.Module) -> None:
         """Prepare for `module.buffer = replacement`."""
         if buffers := own_buffers(module):
@@ -78,6 +93,14 @@ def _write_back(tensor: Tensor, values: Tensor, storage_size: int) -> None:
     # FSDP frees the storage of its parameters, and writing to that would crash the process.
     if tensor.untyped_storage().nbytes() >= storage_size:
         tensor.copy_(values)
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(items)
+    else:
+        container.extend(items)
 
 
 def _is_update(old: Tensor, new: Tensor) -> bool:

@@ -1,18 +1,23 @@
 """Every private torch API that diagnosis needs."""
 
+import contextlib
 import functools
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils import _pytree
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
+OPTIMIZER_CALL = torch.optim.Optimizer.profile_hook_step(print).__code__
+# The name in `torch.autograd` of the function that every `backward` and `grad` goes through.
+ENGINE_ENTRY = "_engine_run_backward"
 
 flatten = _pytree.tree_flatten
 flatten_with_paths = _pytree.tree_flatten_with_path
@@ -28,6 +33,7 @@ _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 # For a torch that has no tag for them.
 _REDUCTIONS = {"sum", "nansum", "mean", "prod", "amax", "amin", "max", "min", "logsumexp"}
 _REDUCTIONS |= {"var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -41,28 +47,39 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
-def run_backward_under(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """From inside a function mode's handler, runs a backward call with that mode still on."""
-    if redispatch := getattr(torch.overrides, "redispatch_function", None):
-        with mode:
-            return redispatch(func, types, args, kwargs)
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides diagnosis's own arithmetic from every mode, and from autograd."""
+    with without_function_modes(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
 
-    # An older torch would hand the call straight back, so enter the mode one level further down.
-    autograd: Any = torch.autograd
-    run, thread = autograd._engine_run_backward, threading.get_ident()
 
-    def run_under_mode(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return run(*args, **kwargs)
-        autograd._engine_run_backward = run
-        with mode:
-            return run(*args, **kwargs)
+def is_active(mode: TorchFunctionMode) -> bool:
+    return mode in _get_current_function_mode_stack()
 
-    autograd._engine_run_backward = run_under_mode
+
+@contextlib.contextmanager
+def beneath_other_modes(*own: object) -> Iterator[None]:
+    """Lifts off the modes above `own`, which can then be entered or left out of turn.
+
+    Tracing starts and stops in a hook, while the user's `with` blocks are open.
+    """
+    functions, dispatches = [], []
+    for mode in reversed(_get_current_function_mode_stack()):
+        if mode in own or isinstance(mode, DeviceContext):  # which must stay at the bottom
+            break
+        functions.append(torch.overrides._pop_mode())
+    for mode in reversed(_python_dispatch._get_current_dispatch_mode_stack()):
+        if mode in own or mode.is_infra_mode():
+            break
+        dispatches.append(_python_dispatch._pop_mode())
     try:
-        return func(*args, **kwargs)
+        yield
     finally:
-        autograd._engine_run_backward = run
+        for mode in reversed(functions):
+            torch.overrides._push_mode(mode)
+        for mode in reversed(dispatches):
+            _python_dispatch._push_mode(mode)
 
 
 def _is_reduction(name: str, tags: Any) -> bool:
@@ -79,6 +96,7 @@ class Schema(NamedTuple):
     is_pointwise: bool = False
     is_reduction: bool = False
     is_random: bool = False
+    is_collective: bool = False
     writes: tuple[tuple[int, str], ...] = ()  # position and name of each argument that it changes
 
 
@@ -102,22 +120,38 @@ def schema_of(operator: Any) -> Schema:
         is_pointwise=torch.Tag.pointwise in tags,
         is_reduction=_is_reduction(name, tags),
         is_random=torch.Tag.nondeterministic_seeded in tags,
+        is_collective="c10d" in operator.namespace,
         writes=writes,
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the values of `tensor` lie in its own storage, where its strides say."""
+    return not (
+        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or tensor.layout != torch.strided
+        or tensor.is_nested
+        or tensor.is_meta
+        or tensor._is_zerotensor()
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
 
 
 def strided_parts(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold the data of `tensor`, which may be sparse or a wrapper."""
-    if type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor):
+    if is_plain(tensor):
+        return [tensor]
+    if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for t in inner if isinstance(t, Tensor) for part in strided_parts(t)]
+    if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return []
     if tensor.is_sparse:
         return [tensor._values()]
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        return []
-    if tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return []
-    return [tensor]
+    if tensor.layout in _COMPRESSED or tensor.is_nested:
+        with torch.no_grad():
+            return [tensor.values()]
+    return [tensor.detach().to_dense()] if tensor.is_mkldnn else []
 
 
 def collects_gradient(tensor: Tensor) -> bool:
@@ -137,3 +171,17 @@ def node_number(node: Node) -> int:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
+
+
+def engine_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether a call of the engine, less its roots, writes to `.grad`, and keeps the graph."""
+    return kwargs["accumulate_grad"], args[1]
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collective_device() -> torch.device:
+    """A device on which the default process group can communicate."""
+    return torch.device(torch.distributed.distributed_c10d._get_object_coll_device())

@@ -2,15 +2,51 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .torch_internals import strided_parts
 
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = frozenset({*_HALVES, torch.float32, torch.float64})
+HALVES = (torch.float16, torch.bfloat16)
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+_FLOATS = frozenset({*HALVES, *_FLOAT8, torch.float8_e8m0fnu, torch.float32, torch.float64})
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in its storage. Unlike the tensor, this keeps no memory alive."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Place":
+        return cls(tensor.dtype, tensor.size(), tensor.stride(), int(tensor.storage_offset()))
+
+    def view(self, storage: torch.UntypedStorage) -> Tensor | None:
+        """The tensor, or None if the storage has shrunk since, as FSDP's do."""
+        last = self.position(tuple(size - 1 for size in self.shape))
+        if self.shape.numel() and (last + 1) * self.dtype.itemsize > storage.nbytes():
+            return None
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.stride)
+
+    def position(self, index: tuple[int, ...]) -> int:
+        """Where an element lies. `index` may be that of a result that this is broadcast to."""
+        axes = zip(reversed(index), reversed(self.shape), reversed(self.stride), strict=False)
+        return self.offset + sum(i * stride for i, size, stride in axes if size > 1)
+
+    def index(self, position: int) -> tuple[int, ...] | None:
+        """The element at a position in the storage, if there is one."""
+        rest, index = position - self.offset, [0] * len(self.shape)
+        for axis in sorted(range(len(index)), key=lambda axis: -self.stride[axis]):
+            if self.shape[axis] > 1 and self.stride[axis]:
+                index[axis], rest = divmod(rest, self.stride[axis])
+        inside = all(0 <= i < size for i, size in zip(index, self.shape, strict=True))
+        return tuple(index) if inside and not rest else None
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -29,6 +65,16 @@ def as_floats(tensor: Tensor) -> Tensor | None:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     return tensor if tensor.dtype in _FLOATS and tensor.numel() else None
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor` in a dtype that has arithmetic, which float8 lacks."""
+    return tensor.float() if tensor.itemsize == 1 and tensor.is_floating_point() else tensor
+
+
+def summed(gradient: Tensor) -> Tensor:
+    """A gradient as an optimizer uses it: a sparse one's duplicate entries add up."""
+    return gradient.coalesce() if gradient.is_sparse else gradient
 
 
 def float_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -53,27 +99,35 @@ def magnitude(tensor: Tensor) -> float:
     """The largest absolute value in `tensor`; NaN if it holds one."""
     if not tensor.is_contiguous() and fills_storage(tensor):
         tensor = tensor.as_strided((tensor.numel(),), (1,))  # many times faster to reduce
-    lowest, highest = torch.aminmax(tensor)
+    lowest, highest = torch.aminmax(readable(tensor))
     return max(-lowest.item(), highest.item())
 
 
 def bad_elements(tensor: Tensor, limit: float = math.inf) -> Tensor:
     """A mask of the elements that are NaN, infinite, or beyond `limit` in magnitude."""
-    return (tensor.abs() <= min(limit, torch.finfo(tensor.dtype).max)).logical_not_()
+    return (readable(tensor).abs() <= min(limit, torch.finfo(tensor.dtype).max)).logical_not_()
 
 
 def has_bad_elements(tensor: Tensor, limit: float = math.inf) -> bool:
     # A sum is the fastest way to clear a tensor, but it can overflow by itself.
-    if limit == math.inf and tensor.dtype not in _HALVES and math.isfinite(tensor.sum().item()):
+    if limit == math.inf and tensor.itemsize > 2 and math.isfinite(tensor.sum().item()):
         return False
     largest = magnitude(tensor)
     return not math.isfinite(largest) or largest > limit
 
 
+def any_bad(tensors: Iterable[Tensor]) -> bool:
+    return any(map(has_bad_elements, float_parts(tensors)))
+
+
 def first_index(mask: Tensor) -> tuple[int, ...]:
     """The index of the first true element of `mask`."""
-    flat, index = int(mask.flatten().byte().argmax()), []
-    for size in reversed(mask.shape):
+    return unravel(int(mask.flatten().byte().argmax()), mask.shape)
+
+
+def unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:
+    index = []
+    for size in reversed(shape):
         flat, position = divmod(flat, size)
         index.append(position)
     return tuple(reversed(index))

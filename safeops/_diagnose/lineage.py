@@ -1,0 +1,195 @@
+"""Remember which recent torch call made each tensor, and from what.
+
+Tensors are known by their storage, so views are looked through. Only the newest small storages are
+kept alive; any other value can be read for as long as the program holds it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from .torch_internals import is_plain
+from .values import Place, tensors_in
+
+if TYPE_CHECKING:
+    from .sites import Site
+
+_CALLS_KEPT = 20_000
+_BYTES_KEPT = 2**26
+_LARGEST_KEPT = 2**22
+_READERS_KEPT = 4
+_SUSPECTS_KEPT = 8
+_NEARBY = 48  # calls before a fault that its analysis may look at
+_LONGEST_LIST = 256  # of arguments; a longer one is data
+
+_SYNONYMS = {
+    **dict.fromkeys(("__rdiv__", "__rtruediv__", "__itruediv__", "__idiv__", "truediv"), "div"),
+    **dict.fromkeys(("true_divide", "divide"), "div"),
+    **dict.fromkeys(("__rpow__", "__ipow__"), "pow"),
+    **dict.fromkeys(("__floordiv__", "__rfloordiv__"), "floor_divide"),
+    "__rsub__": "sub",
+    "__rmatmul__": "matmul",
+    "__rmod__": "remainder",
+}
+_REVERSED = {"__rdiv__", "__rtruediv__", "__rpow__", "__rsub__", "__rmatmul__", "__rmod__"}
+
+
+class Ref(NamedTuple):
+    """A tensor as one call saw it."""
+
+    storage: weakref.ref[UntypedStorage]
+    place: Place
+    maker: Call | None
+    requires_grad: bool
+    live: Tensor | None  # the tensor itself, while a fix is tried
+
+
+class Call:
+    """One call of a torch function. Its tensors are given as `Ref`s once it has returned."""
+
+    def __init__(self, func: Any) -> None:
+        self.func = func
+        self.spelling: str = getattr(func, "__name__", "")
+        self.site: Site | None = None  # stays None if it only makes views
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+        self.outputs: list[Ref] = []
+        self.readers: list[Call] = []
+        self.written: list[Tensor] = []  # while it runs
+        self.can_rerun = True
+        self.is_suspect = False
+
+    @property
+    def name(self) -> str:
+        """`sqrt_` is "sqrt", `special_logit` is "logit", and `sqrt.default` is "sqrt"."""
+        plain = self.spelling.partition(".")[0].strip("_")
+        plain = plain.removeprefix("special_").removeprefix("linalg_")
+        return _SYNONYMS.get(self.spelling) or _SYNONYMS.get(plain, plain)
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The positional arguments in the order of the formula: `1 - x` has (1, x)."""
+        return self.args[::-1] if self.spelling in _REVERSED else self.args
+
+    def inputs(self) -> list[Ref]:
+        found: list[Ref] = []
+        map_refs(found.append, [self.args, list(self.kwargs.values())])
+        return found
+
+    def ancestors(self) -> list[Call]:
+        """This call and the nearest ones that led to it."""
+        return _nearest(self, lambda call: (ref.maker for ref in call.inputs()))
+
+    def descendants(self) -> list[Call]:
+        """This call and the nearest ones that its result went into."""
+        return _nearest(self, lambda call: iter(call.readers))
+
+
+def _nearest(start: Call, neighbours: Callable[[Call], Iterator[Call | None]]) -> list[Call]:
+    found = [start]
+    for call in found:  # grows as it is read
+        for other in neighbours(call):
+            if other is not None and other not in found and len(found) < _NEARBY:
+                found.append(other)
+    return found
+
+
+def map_refs(convert: Callable[[Ref], Any], value: Any) -> Any:
+    if isinstance(value, Ref):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_refs(convert, item) for item in value)
+    if type(value) is dict:
+        return {key: map_refs(convert, item) for key, item in value.items()}
+    return value
+
+
+class Lineage:
+    def __init__(self, keeps_tensors: bool = False) -> None:
+        self._keeps_tensors = keeps_tensors
+        self._makers: weakref.WeakKeyDictionary[UntypedStorage, Call]
+        self._makers = weakref.WeakKeyDictionary()
+        self._calls: deque[Call] = deque()
+        self._in_this_pass = 0
+        self._held: deque[tuple[UntypedStorage, int]] = deque()
+        self._held_bytes = 0
+        self._held_for_suspects: deque[list[object]] = deque(maxlen=_SUSPECTS_KEPT)
+
+    def ref(self, tensor: Tensor) -> Ref | None:
+        if not is_plain(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        if (maker := self._makers.get(storage)) is None:
+            self._hold(storage)
+        live = tensor if self._keeps_tensors else None
+        return Ref(weakref.ref(storage), Place.of(tensor), maker, tensor.requires_grad, live)
+
+    def is_intact(self, ref: Ref) -> bool:
+        storage = ref.storage()
+        return storage is not None and self._makers.get(storage) is ref.maker
+
+    def stored(self, ref: Ref) -> Tensor | None:
+        """The values, unless they have been freed or overwritten."""
+        storage = ref.storage()
+        return ref.place.view(storage) if storage is not None and self.is_intact(ref) else None
+
+    def note_arguments(self, call: Call, args: Any, kwargs: dict[str, Any]) -> None:
+        def convert(value: Any) -> Any:
+            if type(value) in (list, tuple) and len(value) <= _LONGEST_LIST:
+                return type(value)(map(convert, value))
+            if isinstance(value, Tensor) and (ref := self.ref(value)):
+                return ref
+            if isinstance(value, Tensor | list | tuple) or hasattr(value, "__array_interface__"):
+                call.can_rerun = False
+                return None
+            return value
+
+        call.args = convert(tuple(args)) or ()
+        call.kwargs = {name: convert(value) for name, value in kwargs.items()}
+
+    def note_result(self, call: Call, result: Any) -> None:
+        """Record a call whose arguments have been noted."""
+        for ref in call.inputs():
+            if ref.maker and len(readers := ref.maker.readers) < _READERS_KEPT:
+                readers.append(call)
+        for tensor in tensors_in([result]) or call.written:
+            if is_plain(tensor):
+                storage = tensor.untyped_storage()
+                self._makers[storage] = call
+                self._hold(storage)
+                call.outputs += filter(None, [self.ref(tensor)])
+        call.written = []
+        if call.is_suspect:
+            refs = (ref for near in call.ancestors() for ref in (*near.inputs(), *near.outputs))
+            self._held_for_suspects.append([ref.storage() for ref in refs])
+        self._calls.append(call)
+        self._in_this_pass += 1
+        self._forget_all_but(_CALLS_KEPT)
+
+    def end_pass(self) -> None:
+        """Forget what came before the backward pass that has just ended, and its forward pass."""
+        self._forget_all_but(self._in_this_pass)
+        self._in_this_pass = 0
+
+    def release_values(self) -> None:
+        self._held.clear()
+        self._held_bytes = 0
+        self._held_for_suspects.clear()
+
+    def _forget_all_but(self, count: int) -> None:
+        while len(self._calls) > count:
+            call = self._calls.popleft()
+            call.args, call.kwargs, call.readers, call.outputs = (), {}, [], []
+            call.can_rerun = False
+
+    def _hold(self, storage: UntypedStorage) -> None:
+        if (size := max(storage.nbytes(), _BYTES_KEPT // _CALLS_KEPT)) <= _LARGEST_KEPT:
+            self._held.append((storage, size))
+            self._held_bytes += size
+            while self._held_bytes > _BYTES_KEPT:
+                self._held_bytes -= self._held.popleft()[1]

@@ -1,0 +1,56 @@
+"""Decide why a factorisation failed."""
+
+import torch
+from torch import Tensor
+
+from .evidence import dtype_name, number
+from .kinds import Verdict
+from .lineage import Call, Ref
+from .replay import Replay, if_possible
+
+_DECOMPOSITIONS = {"svd", "eigh", "eig", "svd_lowrank", "pca_lowrank"}
+_NEED_DEFINITE = {"cholesky", "cholesky_ex"}
+FACTORISATIONS = {*_DECOMPOSITIONS, *_NEED_DEFINITE, "logdet", "slogdet", "inv", "inverse", "solve"}
+_SINGULAR = "the matrix is singular, as far as its dtype can tell"
+
+
+def judge_matrix(call: Call, phase: str, replay: Replay) -> list[Verdict]:
+    if call.name in _DECOMPOSITIONS and phase == "backward":
+        reason = "where two eigenvalues or singular values are equal, vectors have no gradient"
+        return [Verdict("tie", reason)]
+    refs = call.inputs()
+    return judge_definiteness(refs[0] if refs else None, call.name in _NEED_DEFINITE, replay)
+
+
+def judge_definiteness(matrix: Ref | None, is_symmetric: bool, replay: Replay) -> list[Verdict]:
+    """Tell a matrix that rounding made singular from one that is plainly wrong."""
+    made = (matrix.maker,) if matrix and matrix.maker else ()
+    singular = Verdict("singular", _SINGULAR + ("; it is made at" if made else ""), made)
+    if matrix is None:
+        return [singular]
+    with if_possible():
+        dtype = matrix.place.dtype
+        values = replay.value(matrix).double()
+        lowest = _lowest(values, is_symmetric)
+        tolerance = 64 * torch.finfo(dtype).eps
+        where = "is made at" if made else "is an input of the step"
+        if lowest < -tolerance:
+            what = f"an eigenvalue of {number(lowest)} times the largest"
+            what = what if is_symmetric else "a negative determinant"
+            return [Verdict("outside", f"the matrix has {what}, and {where}", made)]
+        if is_symmetric and (values - values.mT).abs().max() > tolerance * values.abs().max():
+            return [Verdict("outside", f"the matrix is not symmetric, and {where}", made)]
+        if _lowest(replay.exact(matrix), is_symmetric) > 1e-13 and dtype != torch.float64:
+            reason = f"the matrix is singular in {dtype_name(dtype)}, but not in float64"
+            return [Verdict("cancellation", f"{reason}; it {where}", made), singular]
+    return [singular]
+
+
+def _lowest(matrices: Tensor, is_symmetric: bool) -> float:
+    """The lowest eigenvalue, or singular value with the determinant's sign, over the largest."""
+    if is_symmetric:
+        values = torch.linalg.eigvalsh(matrices)
+    else:
+        values = torch.linalg.svdvals(matrices) * torch.linalg.slogdet(matrices).sign[..., None]
+        values = values.gather(-1, values.abs().argsort(-1))
+    return (values[..., 0] / values.abs().amax(-1)).nan_to_num().min().item()

@@ -1,0 +1,127 @@
+"""Choose the advice that fits a fault."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from .._engine.fusion import set_fusion
+from .advice import ADVICE, FOR_ANY_BRANCH
+from .entry import Entry
+from .fixes import Swap
+from .formulas import Match, match, name_of
+from .kinds import Verdict
+from .lineage import Call, Lineage, Ref
+from .replay import Replay, Unavailable, if_possible
+from .sites import Site
+
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_LOSSES_OF_PRECISION = ("underflow", "rounding", "cancellation")
+_CALLS_AFTER = 16  # how far after the operator at fault a formula may end
+_SPELLINGS = {"max": "amax", "min": "amin"}
+
+
+class Advice(NamedTuple):
+    entry: Entry
+    verdict: Verdict
+    text: str
+    fix: Swap | torch.dtype | None
+
+
+def suggest(site: Site, verdicts: list[Verdict], lineage: Lineage) -> list[Advice]:
+    """All the advice that fits, the best first."""
+    found = []
+    for entry in ADVICE:
+        for verdict in verdicts:
+            if _is_for(entry, verdict, site) and (advice := _fit(entry, verdict, site, lineage)):
+                found.append(advice)
+                break
+    return found
+
+
+def _op_of(site: Site) -> str:
+    return name_of(site.call) if site.call and not site.callsite.function else site.op
+
+
+def _is_for(entry: Entry, verdict: Verdict, site: Site) -> bool:
+    if site.inside and (entry.formulas or (entry.ops and entry.fix)):
+        return False  # the user can't edit that line
+    return (
+        verdict.kind in entry.when
+        and (not entry.ops or _op_of(site) in entry.ops)
+        and (not entry.first or verdict.facts.get("first") in entry.first)
+        and (not entry.dtypes or verdict.facts.get("dtype") in entry.dtypes)
+        and (not entry.inside or any(entry.inside in function for function in site.inside))
+    )
+
+
+def _fit(entry: Entry, verdict: Verdict, site: Site, lineage: Lineage) -> Advice | None:
+    op = _op_of(site)
+    facts = {"op": _SPELLINGS.get(op, op), **verdict.facts}
+    expression = (entry.fix or "").format_map(facts)
+
+    def advice(fix: Swap | torch.dtype | None, formula: str | None = None) -> Advice:
+        text = entry.text.format(**facts, formula=formula, fix=expression)
+        if verdict.kind == "unused" and entry.ops:
+            text += FOR_ANY_BRANCH
+        return Advice(entry, verdict, text, fix)
+
+    if not entry.formulas and (not expression or expression in _DTYPES or site.call is None):
+        return advice(_DTYPES.get(expression))
+    for formula, found in _matches(entry, verdict, site):
+        root = found.calls[0]
+        assert root.site
+        swap = Swap(root.site.callsite, name_of(root), formula, expression)
+        try:
+            if _holds_here(swap, found, site.phase, lineage):
+                return advice(swap, formula)
+        except Unavailable:
+            return advice(swap, formula)
+        except (TypeError, ValueError, IndexError, RuntimeError, AttributeError):
+            if formula is None:  # the operator has a twin, whose arguments are spelled otherwise
+                return advice(None)
+    return None
+
+
+def _matches(entry: Entry, verdict: Verdict, site: Site) -> Iterator[tuple[str | None, Match]]:
+    if (call := site.call) is None or site.callsite.function:
+        return
+    if not entry.formulas:
+        yield None, Match({}, (call,))
+    # A formula can't bring back what was lost before it.
+    needed = {call, *verdict.earlier[: verdict.kind in _LOSSES_OF_PRECISION]}
+    for root in call.descendants()[:_CALLS_AFTER]:
+        for formula in entry.formulas:
+            found = match(formula, root)
+            if found and _is_editable(root) and (entry.reaches_back or needed <= set(found.calls)):
+                yield formula, found
+
+
+def _is_editable(call: Call) -> bool:
+    return bool(call.site and not call.site.inside and not call.site.callsite.function)
+
+
+def _holds_here(swap: Swap, found: Match, phase: str, lineage: Lineage) -> bool:
+    """Whether the fix is finite on the formula's own inputs, and computes the same function."""
+    root = found.calls[0]
+    if not root.outputs:
+        raise Unavailable
+    replay, result = Replay(lineage, root), root.outputs[0]
+    has_nan = False
+
+    def value_of(ref: Ref) -> torch.Tensor:
+        nonlocal has_nan
+        value = replay.value(ref)
+        has_nan = has_nan or bool(value.isnan().any())
+        return value
+
+    with set_fusion("off"):
+        mended = swap.compute(found, value_of).reshape(result.place.shape)
+        is_bad = mended.isnan() if phase == "backward" else ~mended.isfinite()
+        if is_bad.any() and not has_nan:
+            return False
+        with if_possible():
+            exact = replay.exact(result)
+            wide = swap.compute(found, replay.exact).reshape(exact.shape)
+            return bool((torch.isclose(wide, exact, 1e-2, 1e-3) | ~exact.isfinite()).all())
+    return True
