@@ -1,7 +1,8 @@
-"""Time `guard` and `explain` on a small transformer step: `python -m benchmarks.diagnosis`."""
+"""Time `detect`, `guard` and `explain` on a transformer step: `python -m benchmarks.diagnosis`."""
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import time
 import warnings
@@ -13,7 +14,7 @@ from torch import nn
 
 import safeops as so
 
-from . import harness
+from . import harness, training
 
 LAYERS, WIDTH, HEADS, BATCH, LENGTH, VOCABULARY = 4, 128, 4, 16, 64, 1000
 
@@ -63,36 +64,61 @@ COMPARISONS = [
 ]
 
 
-def measure(device, pairs):
+def one_step(device):
+    """The sides of each comparison, as functions that take a stopwatch and return a time."""
     torch.manual_seed(0)
     model = Transformer().to(device)
     tokens = torch.randint(VOCABULARY, (BATCH, LENGTH + 1), device=device)
+
+    def side(method, fault, stopwatch):
+        model.zero_grad()
+        return stopwatch(partial(method, partial(model, tokens, fault)))
+
+    for fault, *methods in COMPARISONS:
+        sides = [partial(side, method, fault) for method in methods]
+        name = f"NaN in {fault}" if fault else "healthy"
+        yield name, *(method.__name__ for method in methods), sides
+
+
+def training_loop(device):
+    def side(step, context, stopwatch):
+        with context():
+            step()  # the first update of a block has more to check
+            return stopwatch(lambda: (step(), step())) / 2
+
+    for style, name in (training.Unsafe, "torch's operators"), (training.Safe, "safe operators"):
+        step = training.make_step(style, device)
+        for method, trace_from in ("detect, checking", None), ("detect, tracing", 0):
+            contexts = partial(so.detect, trace_from), contextlib.nullcontext
+            sides = [partial(side, step, context) for context in contexts]
+            yield f"training, {name}", method, "plain", sides
+
+
+def measure(device, pairs):
     synchronize = torch.get_device_module(device).synchronize
     # One thread's own clock doesn't count the time that other programs take.
     is_one_thread = device.type == "cpu" and torch.get_num_threads() == 1
     clock = time.thread_time if is_one_thread else time.perf_counter
 
-    def milliseconds(method, step):
-        model.zero_grad()
+    def stopwatch(run):
         synchronize()
         start = clock()
-        method(step)
+        run()
         synchronize()
         return 1000 * (clock() - start)
 
-    for fault, method, baseline in COMPARISONS:
-        step, both = partial(model, tokens, fault), (method, baseline)
-        for warm_up in both * 2:
-            milliseconds(warm_up, step)
+    for step, method, baseline, sides in itertools.chain(training_loop(device), one_step(device)):
+        for warm_up in sides * 2:
+            warm_up(stopwatch)
         times = [], []
         for pair in range(pairs):
             for side in (0, 1) if pair % 2 else (1, 0):
-                times[side].append(milliseconds(both[side], step))
+                times[side].append(sides[side](stopwatch))
         low, middle, high = statistics.quantiles([a / b for a, b in zip(*times, strict=True)])
         yield {
-            "step": f"NaN in {fault}" if fault else "healthy",
-            "method": method.__name__,
-            "baseline": baseline.__name__,
+            "step": step,
+            "method": method,
+            "baseline": baseline,
             "method_ms": f"{statistics.median(times[0]):.2f}",
             "baseline_ms": f"{statistics.median(times[1]):.2f}",
             "ratio": f"{middle:.3f}",
@@ -112,10 +138,12 @@ def draw_table():
     cells = [[*map(row.get, columns), f"{row['ratio_q1']}–{row['ratio_q3']}"] for row in rows]
     return (
         "# What diagnosis costs\n\n"
-        f"The forward and backward pass of a causal transformer: {LAYERS} layers of width {WIDTH}, "
-        f"{BATCH} sequences of {LENGTH} tokens, float32, no optimizer step.\n"
+        "The training rows time the AdamW step of [the training benchmark](training-cpu.md) inside "
+        "a `detect` block.\n"
+        f"The others time the forward and backward pass of a causal transformer: {LAYERS} layers "
+        f"of width {WIDTH}, {BATCH} sequences of {LENGTH} tokens, float32, no optimizer step.\n"
         f"Each row is the median of {rows[0]['pairs']} interleaved pairs (CPU threads: "
-        f"{rows[0]['threads']}), and the first row shows the noise.\n"
+        f"{rows[0]['threads']}), and plain against plain shows the noise.\n"
         "When the loss is NaN, neither `explain` nor `detect_anomaly` runs the backward pass.\n\n"
         f"{harness.markdown_table(header, cells)}\n{harness.provenance(rows)}"
         "`python -m benchmarks.diagnosis` writes this page.\n"

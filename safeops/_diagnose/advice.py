@@ -184,11 +184,24 @@ _FORMULAS = (
         formulas=("svd(m) @ svd(m)",),
     ),
     Entry(
+        "Bose factor",
+        _OVERFLOW,
+        fix="a * torch.exp(-x) / -torch.expm1(-x)",
+        formulas=("a / (exp(x) - 1)", "a / expm1(x)"),
+    ),
+    Entry(
+        "normal tail",
+        ("rounding",),
+        "the normal distribution's cdf loses its tail: for its logarithm, use "
+        "safeops.stable_log_ndtr((value - loc) / scale), with the sign flipped for 1 - cdf",
+        first=("erf", "ndtr"),
+    ),
+    Entry(
         "log space",
         ("underflow", "overflow", "half overflow"),
         "stay in log space from that line to the logarithm: leave out exp, add where you multiply, "
-        "and use torch.logsumexp for a sum, torch.log_softmax for softmax and "
-        "torch.nn.functional.logsigmoid for sigmoid",
+        "and use torch.logsumexp or torch.logcumsumexp for a sum, torch.log_softmax for softmax "
+        "and torch.nn.functional.logsigmoid for sigmoid",
         fix="log_space",
         formulas=("log(x)",),
         first=("exp", "prod", "cumprod", "mul", "div", "pow", "softmax", "sigmoid", "mean", "sum"),
@@ -366,6 +379,13 @@ _BY_KIND = (
         dtypes=("float16", "bfloat16"),
     ),
     Entry(
+        "long product",
+        ("underflow",),
+        "a long product underflows: add logarithms, with torch.logsumexp for sums, or divide by "
+        "the total at each step and add up the totals' logarithms",
+        first=("mul", "matmul"),
+    ),
+    Entry(
         "float8",
         ("half overflow",),
         "scale the values into the range of {dtype} before the cast, or use a wider dtype",
@@ -414,6 +434,12 @@ _BY_KIND = (
         "the bug lies further up, where this value is made, and a safe operator would hide it. "
         "Mend or mask the data; if the model predicts it, let it predict something with no bound, "
         "such as its logarithm",
+    ),
+    Entry(
+        "cut off",
+        ("cut off",),
+        "the bug lies further up: a prediction that is cut off at 0 has no gradient to come back "
+        "with. Make it positive with torch.nn.functional.softplus, or predict its logarithm",
     ),
     Entry(
         "zero setting",

@@ -99,7 +99,9 @@ class _Examination:
         if operand and exact is not None and exact < 0:
             reason = f"in float64 this {value} would lie inside the domain; it is rounded at"
             lost = [
-                Verdict("cancellation", reason, made, {"dtype": dtype_name(operand.place.dtype)})
+                Verdict(
+                    "cancellation", reason, made[:1], {"dtype": dtype_name(operand.place.dtype)}
+                )
             ]
         elif exact != 0 and reading.excess > self._rounding_margin(operand, reading):
             reason = f"{self._site.op} needs values {domain}, and got {value}, which {where}"
@@ -126,6 +128,9 @@ class _Examination:
             return Verdict(kind, f"this 0/0 tends to {tends_to}", facts={"limit": tends_to})
         if operand and reading.domain.excludes_zero and _is_setting(operand):
             return Verdict("zero setting", f"the divisor is a constant 0, which {where}", made)
+        if made and _cuts_off_a_prediction(made[0]) and not self._loss_is_finite:
+            reason = f"{self._site.op} has a pole at 0, where {made[0].name} cuts its input off, at"
+            return Verdict("cut off", reason, made[:1])
         kind = "absorbed pole" if self._loss_is_finite else "pole"
         return Verdict(kind, f"{self._site.op} has a pole at {value}, which {where}", made)
 
@@ -248,6 +253,10 @@ def _made_by(value: object, names: set[str], depth: int = 3) -> bool:
         return False
     maker = value.maker
     return name_of(maker) in names or any(_made_by(r, names, depth - 1) for r in maker.inputs())
+
+
+def _cuts_off_a_prediction(call: Call) -> bool:
+    return name_of(call) in ("relu", "clamp") and any(ref.requires_grad for ref in call.inputs())
 
 
 def _is_angle(ref: Ref) -> bool:

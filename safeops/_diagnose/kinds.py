@@ -29,7 +29,7 @@ _KINDS = {
         "mask value",  # -1e9 or the like, which overflows
         "singular",
     ),
-    "domain": ("outside", "zero setting", "impossible target", "infinite argument"),
+    "domain": ("outside", "cut off", "zero setting", "impossible target", "infinite argument"),
     "data": ("tensor", "parameter", "buffer", "gradient", "uninitialised", "written nan"),
     "update": ("clipping", "narrow optimizer", "zero epsilon", "update"),
     "divergence": ("divergence",),

@@ -55,7 +55,8 @@ class Call:
     def __init__(self, func: Any) -> None:
         self.func = func
         self.spelling: str = getattr(func, "__name__", "")
-        self.site: Site | None = None  # stays None if it only makes views
+        self.location: Site | None = None  # of its first operator
+        self.site: Site | None = None  # the same, unless it only makes views
         self.args: tuple[Any, ...] = ()
         self.kwargs: dict[str, Any] = {}
         self.outputs: list[Ref] = []

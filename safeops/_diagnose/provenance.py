@@ -92,8 +92,10 @@ class Provenance:
     ) -> None:
         """Give an origin, old or new, to every bad element that `operation` has just written."""
         ledger = self._ledger
-        parts = float_parts(outputs)
         huge = max((record.huge_input for record in read if record.huge_input), default=None)
+        if operation.schema.only_moves and not huge and all(r.blame is None for r in read):
+            return
+        parts = float_parts(outputs)
         if huge:
             for part in parts:
                 if not magnitude(part) < _HUGE:
@@ -244,8 +246,10 @@ def _describe_operands(origin: Origin, operation: Operation, mask: Tensor, sites
     at_fault = evidence.operands_at(operands.values, mask) if operands.are_pointwise else None
     if at_fault:
         origin.evidence[0] += f", from {kernel}({', '.join(map(evidence.number, at_fault))})"
-        origin.reading = domains.read(kernel, operands.values, mask, sites.name_of)
-        at_edge = origin.reading is not None and origin.reading.excess >= 0
+        reading = domains.read(kernel, operands.values, mask, sites.name_of)
+        at_edge = reading is not None and reading.excess >= 0
+        # A step of some other operator's backward formula says nothing of that one's domain.
+        origin.reading = reading if kernel == site.kernel else None
     else:
         at_edge = any(not part.numel() for part in parts)
         if parts:

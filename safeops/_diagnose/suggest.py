@@ -93,7 +93,9 @@ def _matches(entry: Entry, verdict: Verdict, site: Site) -> Iterator[tuple[str |
     for root in call.descendants()[:_CALLS_AFTER]:
         for formula in entry.formulas:
             found = match(formula, root)
-            if found and _is_editable(root) and (entry.reaches_back or needed <= set(found.calls)):
+            if not found or not all(map(_is_editable, found.calls)):
+                continue
+            if entry.reaches_back or needed <= set(found.calls):
                 yield formula, found
 
 

@@ -33,6 +33,10 @@ _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 # For a torch that has no tag for them.
 _REDUCTIONS = {"sum", "nansum", "mean", "prod", "amax", "amin", "max", "min", "logsumexp"}
 _REDUCTIONS |= {"var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
+# These make no value that wasn't in their tensors, other than 0 and 1.
+_MOVES = {"clone", "cat", "stack", "index", "index_select", "gather", "embedding", "relu", "neg"}
+_MOVES |= {"select_backward", "slice_backward", "threshold_backward", "tril", "triu", "zero"}
+_MOVES |= {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "where"}
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -52,6 +56,16 @@ def unobserved() -> Iterator[None]:
     """Hides diagnosis's own arithmetic from every mode, and from autograd."""
     with without_function_modes(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
+
+
+def revive_dispatch_modes() -> None:
+    """A compiled function that returns puts back the dispatch keys that it was called with.
+
+    That switches off a mode that was entered meanwhile, until the stack is next rebuilt.
+    """
+    if not torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.Python):
+        with beneath_other_modes():
+            pass
 
 
 def is_active(mode: TorchFunctionMode) -> bool:
@@ -97,6 +111,7 @@ class Schema(NamedTuple):
     is_reduction: bool = False
     is_random: bool = False
     is_collective: bool = False
+    only_moves: bool = False
     writes: tuple[tuple[int, str], ...] = ()  # position and name of each argument that it changes
 
 
@@ -121,6 +136,7 @@ def schema_of(operator: Any) -> Schema:
         is_reduction=_is_reduction(name, tags),
         is_random=torch.Tag.nondeterministic_seeded in tags,
         is_collective="c10d" in operator.namespace,
+        only_moves=name.strip("_") in _MOVES,
         writes=writes,
     )
 

@@ -24,7 +24,9 @@ from .torch_internals import (
     collects_gradient,
     is_active,
     is_plain,
+    revive_dispatch_modes,
     running_node,
+    schema_of,
     strided_parts,
     unobserved,
     without_function_modes,
@@ -101,6 +103,7 @@ class _Calls(TorchFunctionMode):
         tracer, kwargs = self._tracer, kwargs or {}
         if func in _BACKWARD_CALLS:
             return func(*args, **kwargs)
+        revive_dispatch_modes()
         call = Call(func)
         if call.spelling == "__set__" and tracer.rollback is not None:
             if func.__self__ is Tensor.grad:
@@ -150,8 +153,14 @@ class _Kernels(DispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # let the subclass turn this into operators on plain tensors
         with without_function_modes():
+            node = running_node()
+            if node is not None:
+                self._sites.nodes.note_run(node)
+                if schema_of(func).is_view and self._sites.call is None:
+                    if not self._sites.nodes.has_new_node():
+                        return func(*args, **(kwargs or {}))  # half of a backward pass
             operation = Operation(func, args, kwargs or {})
-            self._locate(operation)
+            self._locate(operation, in_backward=node is not None)
             if operation.schema.is_collective:
                 self._provenance.note_collective(operation.inputs)
                 returned = operation.run()
@@ -168,27 +177,27 @@ class _Kernels(DispatchMode):
                 self._provenance.check_outputs(operation, outputs, read)
             return returned
 
-    def _locate(self, operation: Operation) -> None:
+    def _locate(self, operation: Operation, in_backward: bool) -> None:
         schema, sites, call = operation.schema, self._sites, self._sites.call
-        has_node, node = sites.nodes.has_new_node(), running_node()
+        has_node = sites.nodes.has_new_node()
         computes = call is not None and (not schema.is_view or schema.name == "lift_fresh")
-        if node is not None:
-            sites.nodes.note_run(node)
+        # Locating an operator also saves the buffers of the modules that it runs in.
+        if not (has_node or computes or (self._rollback and not in_backward)):
+            return
+        site = call.location if call and call.location else sites.current(schema.name)
+        if call:
+            call.location = site
         if call and computes:
+            call.site = site
             call.can_rerun &= schema.can_rerun and not schema.is_random
             call.written += operation.written
-        # Locating an operator also saves the buffers of the modules that it runs in.
-        is_needed = (call and computes and not call.site) or (self._rollback and node is None)
-        if has_node or is_needed:
-            site = sites.current(schema.name)
-            if call and computes and not call.site:
-                call.site = site
-            if has_node:
-                if schema.name in SINGULAR_KERNELS:
-                    # Holding every operator's inputs would undo what checkpointing saves.
-                    operation.keep_originals()
-                    site = site._replace(operands=operation.operands())
-                sites.nodes.assign_new_node(site)
+        if has_node:
+            operands = None
+            # Holding every operator's inputs would undo what checkpointing saves.
+            if schema.name in SINGULAR_KERNELS:
+                operation.keep_originals()
+                operands = operation.operands()
+            sites.nodes.assign_new_node(site._replace(kernel=schema.name, operands=operands))
 
     def _prepare(self, operation: Operation, read: list[Record]) -> None:
         schema, rollback = operation.schema, self._rollback

@@ -15,7 +15,7 @@ from .report import Report
 from .suggest import Advice, suggest
 from .trials import Mended, Trial, Widened
 from .truth import Run, Truth, in_float64, limit
-from .values import readable
+from .values import any_bad, readable
 from .wording import Diagnosis
 
 _FAULTS_MENDED = 4  # in one step, one after the other
@@ -47,14 +47,17 @@ class _Verification:
 
     def report(self) -> Report:
         diagnosis, candidates = self._diagnosis, self._candidates()
-        if candidates[0].fix is None:  # the best advice is none that can be run
-            return diagnosis.report(advice=candidates[0])
+        best = candidates[0]
         for advice in candidates:
             if advice.fix is not None:
                 holds, remark = self._try(advice)
-                if holds is not False:
+                if holds and best.fix is None:
+                    remark = f"{remark}. Not tried, and often better: {best.text}"
+                if holds or (holds is None and best.fix is not None):
                     return diagnosis.report(advice=advice, verified=holds, remark=remark)
-        failed = candidates[0]._replace(text=_POLE if self._met_pole else _NO_FIX)
+        if best.fix is None:
+            return diagnosis.report(advice=best)
+        failed = best._replace(text=_POLE if self._met_pole else _NO_FIX)
         return diagnosis.report(advice=failed, verified=False)
 
     def _candidates(self) -> list[Advice]:
@@ -98,9 +101,12 @@ class _Verification:
             further.append(f"it was tried together with this, at {place}: {following.text}; ")
         if outcome.error or outcome.diagnosis:
             return False, None
+        values = _values(outcome, trial)
+        if advice.fix == torch.float64 and any_bad(value.float() for value in values.values()):
+            return False, None  # float32 parameters have no room for such a gradient
         truth = self._truth(advice)
         self._met_pole |= truth.source == "pole"
-        if truth.source == "pole" or not truth.agrees_with(_values(outcome, trial), trial.eps):
+        if truth.source == "pole" or not truth.agrees_with(values, trial.eps):
             return False, None
         if not truth.knows_loss() and (advice.entry.needs_limit or not swaps):
             return None, "the step is finite with it, but has no true value to compare with"

@@ -51,7 +51,8 @@ class Diagnosis:
         if site.caller:
             details.append(f"called from {site.caller}")
         details += [*self.evidence, *_cause(verdict, site)]
-        details += wrap(f"{_LABELS[verified]}: {suggestion}")
+        label = "fix (not confirmed)" if remark and verified is None else _LABELS[verified]
+        details += wrap(f"{label}: {suggestion}")
         details += wrap(remark) if remark else []
         return Report(
             ok=False,

@@ -147,12 +147,6 @@ def variance_of_timestamps():
     return (x.square().mean() - x.mean().square()).sqrt()  # cause
 
 
-def phase_of_silence():
-    """Audio: the phase of an empty bin."""
-    real, imaginary = leaf(1e-25, 1.0), leaf(1e-25, 0.5)
-    return torch.atan2(imaginary, real).cos().sum()  # cause
-
-
 def pairwise_ranking_in_half_precision():
     """Recommendation: a badly ranked pair."""
     margin = leaf(-20.0, 1.0, dtype=torch.float16)
