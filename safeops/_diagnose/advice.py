@@ -131,7 +131,7 @@ _FORMULAS = (
         "safeops.stable_sinc(t / math.tau) ** 2 / 2",
     ),
     _formula(
-        "angle",
+        "angle of vectors",
         _ANY,
         "angle_between(a, b, dim)",
         "acos(cosine_similarity(a, b))",
@@ -159,7 +159,7 @@ _FORMULAS = (
     _formula("weighted mean", _EDGE, "masked_mean(x, mask, dim)", "sum(x * mask) / sum(mask)"),
     _formula(
         "deviation by moments",
-        (*_ANY, "outside"),
+        _ANY,
         "safe_std(x, dim, correction=0)",
         "sqrt(mean(x ** 2) - mean(x) ** 2)",
     ),
@@ -211,7 +211,8 @@ _FORMULAS = (
 
 _ON_EDGE = ("edge", "unused")
 _OPERATORS = (
-    *(_twin(op, _ON_EDGE) for op in ("sqrt", "asin", "acosh", "atan2", "hypot")),
+    *(_twin(op, _ON_EDGE) for op in ("sqrt", "asin", "acosh", "hypot")),
+    *(_twin(op, (*_ON_EDGE, *_OVERFLOW)) for op in ("atan2", "angle")),
     *(_twin(op, ("unused",)) for op in ("log", "log2", "log10", "log1p", "logit", "atanh")),
     *(_twin(op, ("unused",)) for op in ("div", "reciprocal", "rsqrt", "exp", "expm1")),
     *(_twin(op, (*_EDGE, "masked")) for op in ("xlogy", "logaddexp", "logcumsumexp")),
@@ -233,7 +234,7 @@ _OPERATORS = (
         _twin(
             op, ("edge", "masked"), text=f"use safeops.masked_{op}(x, mask), or safeops.safe_{op}"
         )
-        for op in ("softmax", "log_softmax", "logsumexp", "mean", "var", "std")
+        for op in ("softmax", "mean", "var", "std")
     ),
     _twin("kl_div", ("edge", "masked"), "kl_div"),
     Entry(
@@ -366,8 +367,8 @@ _BY_KIND = (
         "exponential",
         ("overflow",),
         "the exponent is too large. Stay in log space if you can. If this term only has to push "
-        "back, bound its exponent with torch.clamp, or its slope with "
-        "safeops.safe_exp(x, max_slope=...), whose value saturates; both change the result",
+        "back, bound the exponent x without losing its slope: "
+        "x + (torch.clamp(x, max=20) - x).detach(), which changes the result there",
         first=("exp", "exp2", "expm1", "cosh", "sinh", "i0"),
     ),
     Entry(

@@ -13,7 +13,7 @@ from .limits import limit_of_quotient
 from .lineage import Call, Lineage, Ref
 from .matrices import FACTORISATIONS, judge_matrix
 from .replay import Replay, if_possible
-from .sources import Source, SourceFinder, is_mask_value, size_of_terms, where_it_grew
+from .sources import Source, SourceFinder, is_mask_value, lines_before, size_of_terms, where_it_grew
 from .values import bad_elements, readable
 
 _SELECTIONS = {"where", "masked_fill", "masked_select", "getitem", "setitem", "index_select"}
@@ -23,7 +23,6 @@ _REDUCTIONS = {"sum", "mean", "norm", "std", "var", "amax", "amin", "max", "min"
 _QUOTIENTS = {"div", "reciprocal", "rsqrt"}
 _EXPONENTIALS = {"exp", "exp2", "expm1", "cosh", "sinh", "i0"}
 _NEXT_CALLS = 7  # how soon after a fault its result must be discarded to count as unused
-_LINES_NAMED = 3
 
 
 def judge(origin: Origin, lineage: Lineage, loss_is_finite: bool) -> list[Verdict]:
@@ -121,7 +120,7 @@ class _Examination:
             if _is_angle(operand) and not _made_by(call.args[0], {"sin", "cos", "atan2", "acos"}):
                 return Verdict("axis", "a rotation by an angle of 0 has no axis")
             is_statistic = _made_by(operand, _REDUCTIONS) and _made_by(call.args[0], _REDUCTIONS)
-            limit = None if is_statistic else limit_of_quotient(call, reading.index, self.replay)
+            limit = None if is_statistic else limit_of_quotient(call, reading.element, self.replay)
             if limit is None:
                 return Verdict("undefined", f"0/0 has no limit here; the divisor {where}", made)
             kind, tends_to = "sloped" if limit.has_slope else "removable", f"{limit.value:g}"
@@ -205,7 +204,7 @@ class _Examination:
             return None
         size = abs(reading.value)
         if size == 1 or size < torch.finfo(operand.place.dtype).tiny:
-            return SourceFinder(self.replay).find(operand, operand.place.position(reading.index))
+            return SourceFinder(self.replay).find(operand, operand.place.position(reading.element))
         return None
 
     def _exact_excess(self, operand: Ref | None, reading: Reading) -> float | None:
@@ -237,15 +236,6 @@ def _lost(source: Source) -> Verdict:
     does = "underflows" if source.loss == "underflow" else "is rounded"
     reason = f"{op} {does} to {number(source.value)} in {dtype}, at"
     return Verdict(str(source.loss), reason, (call,), {"first": name_of(call), "dtype": dtype})
-
-
-def lines_before(ref: Ref | None) -> tuple[Call, ...]:
-    """The call that made a tensor, then one for each of the nearest other lines that led to it."""
-    by_line: dict[object, Call] = {}
-    for call in ref.maker.ancestors() if ref and ref.maker else []:
-        if call.site:
-            by_line.setdefault(call.site.callsite[:2], call)
-    return tuple(by_line.values())[:_LINES_NAMED]
 
 
 def _made_by(value: object, names: set[str], depth: int = 3) -> bool:

@@ -93,8 +93,9 @@ class Detector(Listener):
     closure_starts = resume
 
     def close(self) -> None:
-        self._tracer.stop()
         if self._eager:
+            self._tracer.start()  # a compiled function may have left the dispatch keys on
+            self._tracer.stop()
             self._eager.close()
 
     def differentiate(self, roots: list[Tensor], run: Callable[[], Any]) -> Any:
@@ -115,11 +116,11 @@ class Detector(Listener):
                 self._loss = size if self._loss is None else together([self._loss, size]).max()
         if not self._optimizers_seen:
             self._leaves = Leaves(roots)
-        if self._is_tracing() and not self._held:
-            if origins := self._examiner.origins_of(losses):
-                found = self._examiner.diagnose(origins[0], "the loss", loss_is_finite=False)
-                order = _SECONDHAND if found.is_remote else _LOSS
-                self._fail(_Fault(order, found.report(self._step)))
+        is_open = self._is_tracing() and not self._held
+        if is_open and (origins := self._examiner.origins_of(losses)):
+            found = self._examiner.diagnose(origins[0], "the loss", loss_is_finite=False)
+            order = _SECONDHAND if found.is_remote else _LOSS
+            self._fail(_Fault(order, found.report(self._step)))
         result = self.differentiate(roots, run)
         if not self._optimizers_seen and not Ranks.exist():
             self._check_without_optimizer()
@@ -248,7 +249,7 @@ class Detector(Listener):
             origins = self._examiner.origins_of(gradients)
             origins += filter(None, [self._tracer.provenance.sent])
             real = [origin for origin in origins if not (can_back_off and is_mendable(origin))]
-            if not (real or origins and scale <= 1):
+            if not (real or (origins and scale <= 1)):
                 return None
             reaches = "a gradient, though the loss is finite"
             found = self._examiner.diagnose((real or origins)[0], reaches, loss_is_finite=True)

@@ -64,7 +64,7 @@ class Reading(NamedTuple):
     domain: Domain
     value: float
     excess: float
-    index: tuple[int, ...]  # in the result
+    element: tuple[int, ...]  # its index in the result
     scale: float  # the operand's largest finite magnitude
     name: str | None = None
     is_number: bool = False  # a Python number

@@ -170,9 +170,9 @@ class _Step(Listener):
         return Outcome(found, error, "", [])
 
     def _check_losses(self, losses: list[Tensor], name: str) -> None:
-        if self.found is None and self._tracer.ledger.limit == math.inf:
-            if origins := self._examiner.origins_of(losses):
-                self.found = self._examiner.diagnose(origins[0], name, loss_is_finite=False)
+        is_open = self.found is None and self._tracer.ledger.limit == math.inf
+        if is_open and (origins := self._examiner.origins_of(losses)):
+            self.found = self._examiner.diagnose(origins[0], name, loss_is_finite=False)
 
     def _check_gradients(self, gradients: list[Tensor], loss: str | None, is_scaled: bool) -> None:
         if self.found is None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import evidence
-from .causes import judge, judge_operand, lines_before
+from .causes import judge, judge_operand
 from .domains import read_worst
 from .growth import Growth
 from .kinds import Verdict
@@ -13,6 +13,7 @@ from .matrices import judge_definiteness
 from .refusals import Refusal, is_refusal, refused_by_distribution
 from .replay import Replay
 from .sites import Site
+from .sources import lines_before
 from .suggest import suggest
 from .torch_internals import unobserved
 from .tracer import Tracer

@@ -111,8 +111,8 @@ def _loss_in(result: Any, has_aux: bool) -> Tensor:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise TypeError(
-            f"guard: with has_aux=True, step must return (loss, aux), got {check.describe(result)}. "
-            "Put all that is not the loss into one value."
+            f"guard: with has_aux=True, step must return (loss, aux), got "
+            f"{check.describe(result)}. Put all that is not the loss into one value."
         )
     if is_pair and not has_aux:
         raise TypeError(

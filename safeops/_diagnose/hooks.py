@@ -100,9 +100,9 @@ def _install() -> None:
     _intercept(GradScaler, "scale", _scale)
     _intercept(GradScaler, "step", _scaler_step)
     for kind in vars(lr_scheduler).values():
-        if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler):
-            if "step" in vars(kind):
-                _intercept(kind, "step", _scheduler_step)
+        is_scheduler = isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler)
+        if is_scheduler and "step" in vars(kind):
+            _intercept(kind, "step", _scheduler_step)
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

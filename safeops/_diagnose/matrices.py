@@ -7,6 +7,7 @@ from .evidence import dtype_name, number
 from .kinds import Verdict
 from .lineage import Call, Ref
 from .replay import Replay, if_possible
+from .sources import lines_before
 
 _DECOMPOSITIONS = {"svd", "eigh", "eig", "svd_lowrank", "pca_lowrank"}
 _NEED_DEFINITE = {"cholesky", "cholesky_ex"}
@@ -24,7 +25,7 @@ def judge_matrix(call: Call, phase: str, replay: Replay) -> list[Verdict]:
 
 def judge_definiteness(matrix: Ref | None, is_symmetric: bool, replay: Replay) -> list[Verdict]:
     """Tell a matrix that rounding made singular from one that is plainly wrong."""
-    made = (matrix.maker,) if matrix and matrix.maker else ()
+    made = lines_before(matrix)
     singular = Verdict("singular", _SINGULAR + ("; it is made at" if made else ""), made)
     if matrix is None:
         return [singular]

@@ -11,7 +11,7 @@ from .attribution import Attribution, sole_origin
 from .ledger import HugeInput, Ledger, Origin, Record
 from .operation import Operation
 from .sites import Sites, safe_operator_arguments
-from .torch_internals import strided_parts
+from .torch_internals import is_in_backward, strided_parts
 from .values import (
     as_floats,
     bad_elements,
@@ -35,6 +35,7 @@ class Provenance:
         self.latest: Origin | None = None  # of the last bad value that was read or written
         self.sent: Origin | None = None  # of the first one that went to other ranks
         self._ledger, self._sites = ledger, sites
+        self._has_communicated = False
         self._by_site: defaultdict[object, list[Origin]] = defaultdict(list)
 
     def start_afresh(self) -> None:
@@ -74,6 +75,7 @@ class Provenance:
 
     def note_collective(self, tensors: list[Tensor]) -> None:
         """Prepare for other ranks' values, which arrive unseen and at any time."""
+        self._has_communicated = True
         for part in float_parts(tensors):
             record = self._ledger.record_of(part)
             record.is_shared = True
@@ -107,7 +109,8 @@ class Provenance:
                 ledger.record_of(part).blame = sole
             return
         # An extension's kernel or NumPy may have written to an input without being seen.
-        for part in [] if operation.written else float_parts(operation.inputs):
+        only_read = (t for t in operation.inputs if not any(t is w for w in operation.written))
+        for part in float_parts(only_read):
             if (record := ledger.record_of(part)).blame is None and has_bad_elements(part):
                 self.check_input(part, record, operation.schema.name)
         attribution = Attribution(operation, parts, ledger)
@@ -164,6 +167,9 @@ class Provenance:
         site = self._sites.current(kernel)._replace(phase="input", operands=None)
         name = self._sites.name_of(values) or "an input tensor"
         holder = "tensor" if name.startswith("an ") else name.partition(" ")[0]
+        # A backend has buffers of its own, and data is first read in the forward pass.
+        is_remote = self._has_communicated and is_in_backward()
+        is_remote |= ledger.record_of(values).is_shared
         nan = values.isnan()
         added = {}
         for mask, may_be_constant in (
@@ -172,7 +178,7 @@ class Provenance:
         ):
             if mask.any():
                 origin = Origin(site, values[first_index(mask)].item(), values.dtype, [])
-                origin.holder, origin.is_remote = holder, ledger.record_of(values).is_shared
+                origin.holder, origin.is_remote = holder, is_remote
                 origin.is_deliberate = may_be_constant and _is_constant(readable(values))
                 added[self._add(origin)] = mask
         if added:

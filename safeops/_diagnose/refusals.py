@@ -53,7 +53,7 @@ def refused_by_distribution(error: BaseException) -> Refusal | None:
     if not (variables := _validation_in(error)):
         return None
     value, valid, name = variables["value"], variables["valid"], type(variables["self"]).__name__
-    constraint = variables.get("constraint", variables.get("support"))
+    constraint = variables["constraint" if "constraint" in variables else "support"]
     what = f"its {variables['param']}" if "param" in variables else "a value outside its support"
     lines = [
         Callsite(frame.f_code.co_filename, line, None)

@@ -55,7 +55,7 @@ def seen_through(ref: Ref, results: list[Tensor]) -> Tensor:
         return result
     size = made.shape.numel()
     last = tuple(length - 1 for length in wanted.shape)
-    if made.offset or made.index(size - 1) is None or wanted.position(last) >= size:
+    if made.offset or made.element_at(size - 1) is None or wanted.position(last) >= size:
         raise Unavailable  # the maker wrote only a part of the storage
     order = sorted(range(result.dim()), key=lambda axis: -made.stride[axis])
     flat = result.permute(order).flatten().clone()

@@ -19,6 +19,7 @@ _ABSORBING = {"exp", "cos", "cosh", "softmax", "clamp", "clip", "clamp_min", "cl
 _ZERO_FROM_ONE = {"sub", "rsub", "add", "log", "acos", "arccos"}
 _MASK_SIZES = (-1e9, -1e10, -1e12, -1e20, -1e30)
 _CALLS_FOLLOWED = 40
+_LINES_NAMED = 3
 
 
 class Source(NamedTuple):
@@ -50,7 +51,7 @@ class SourceFinder:
         found = None
         with if_possible():
             number = output_number(ref)
-            index = call.outputs[number].place.index(position)
+            index = call.outputs[number].place.element_at(position)
             if index is None:  # the call wrote to other elements
                 return self.find(call.args[0]._replace(place=ref.place), position)
             value = self._replay.value(call.outputs[number])[index].item()
@@ -89,7 +90,8 @@ class SourceFinder:
 
     def _earlier(self, source: Source, number: int, index: tuple[int, ...]) -> list[Source | None]:
         """For each argument, the source of a 0 or ±1 in it that the element was computed from."""
-        call, found = source.call, []
+        call = source.call
+        found: list[Source | None] = []
         follows_ones = abs(source.value) == 1 or call.name in _ZERO_FROM_ONE
         for ref in call.inputs():
             values = readable(self._replay.value(ref))
@@ -122,6 +124,15 @@ class SourceFinder:
             first, second = indices.tensor_split(2)
             indices = first if shows(first) else second
         return unravel(int(indices), ref.place.shape)
+
+
+def lines_before(ref: Ref | None) -> tuple[Call, ...]:
+    """The call that made a tensor, then one for each of the nearest other lines that led to it."""
+    by_line: dict[object, Call] = {}
+    for call in ref.maker.ancestors() if ref and ref.maker else []:
+        if call.site:
+            by_line.setdefault(call.site.callsite[:2], call)
+    return tuple(by_line.values())[:_LINES_NAMED]
 
 
 def where_it_grew(call: Call, replay: Replay) -> Call:

@@ -68,6 +68,16 @@ def revive_dispatch_modes() -> None:
             pass
 
 
+def has_no_values() -> bool:
+    """Whether operators only work out shapes, as they do while a DTensor plans its sharding."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_in_backward() -> bool:
+    """Unlike `running_node`, this includes the callbacks at the end of the pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_active(mode: TorchFunctionMode) -> bool:
     return mode in _get_current_function_mode_stack()
 

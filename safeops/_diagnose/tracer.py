@@ -22,6 +22,7 @@ from .torch_internals import (
     DispatchMode,
     beneath_other_modes,
     collects_gradient,
+    has_no_values,
     is_active,
     is_plain,
     revive_dispatch_modes,
@@ -150,15 +151,17 @@ class _Kernels(DispatchMode):
         self._ledger, self._provenance = tracer.ledger, tracer.provenance
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_no_values():
+            return func(*args, **(kwargs or {}))
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # let the subclass turn this into operators on plain tensors
         with without_function_modes():
             node = running_node()
             if node is not None:
                 self._sites.nodes.note_run(node)
-                if schema_of(func).is_view and self._sites.call is None:
-                    if not self._sites.nodes.has_new_node():
-                        return func(*args, **(kwargs or {}))  # half of a backward pass
+                is_idle = self._sites.call is None and not self._sites.nodes.has_new_node()
+                if is_idle and schema_of(func).is_view:
+                    return func(*args, **(kwargs or {}))  # half of a backward pass
             operation = Operation(func, args, kwargs or {})
             self._locate(operation, in_backward=node is not None)
             if operation.schema.is_collective:
@@ -221,9 +224,9 @@ class _Kernels(DispatchMode):
                 read.append(record)
                 if schema.name == "lift_fresh" and part.untyped_storage().resizable():
                     record.predates_step = False  # from `torch.tensor`, not shared with NumPy
-                if self._rollback and record.predates_step:
-                    if tensor.requires_grad and collects_gradient(tensor):
-                        self._rollback.set_gradient_aside(tensor)
+                rollback = self._rollback if record.predates_step else None
+                if rollback and tensor.requires_grad and collects_gradient(tensor):
+                    rollback.set_gradient_aside(tensor)
                 if not schema.is_view:
                     if not record.is_checked:
                         self._provenance.check_input(part, record, schema.name)

@@ -73,18 +73,21 @@ def limit(run: Callable[[Trial], Run], moves_data: bool) -> Truth | None:
         return None
     if not (near := nudged(sign * _NEAR, 0)).is_finite:
         return None
-    other = nudged(-sign * _NEAR, 1)
-    other = other if other.is_finite else nudged(sign * _NEAR, 1)
-    if not other.is_finite or not far.values.keys() == near.values.keys() == other.values.keys():
+    others = [nudged(sign * _NEAR, 1), nudged(-sign * _NEAR, 0)]
+    others = [other for other in others if other.is_finite]  # one side may lie outside the domain
+    if not others or any(_shapes(run) != _shapes(near) for run in (far, *others)):
         return None
     values, slack = {}, {}
     for key, value in near.values.items():
-        if not value.shape == far.values[key].shape == other.values[key].shape:
-            return None
         change = (far.values[key] - value).abs()
         settles = change <= 0.05 * (value.abs() + (1 if key[1] < 0 else 0.05))
         if key[1] < 0 and not settles.all():
             return Truth("pole")
-        is_known = settles & ((other.values[key] - value).abs() <= change + 1e-9)
-        values[key], slack[key] = value.where(is_known, torch.nan), change
+        for other in others:
+            settles &= (other.values[key] - value).abs() <= change + 1e-9
+        values[key], slack[key] = value.where(settles, torch.nan), change
     return Truth("limit", values, slack)
+
+
+def _shapes(run: Run) -> dict[tuple[int, int], torch.Size]:
+    return {key: value.shape for key, value in run.values.items()}

@@ -39,7 +39,7 @@ class Place(NamedTuple):
         axes = zip(reversed(index), reversed(self.shape), reversed(self.stride), strict=False)
         return self.offset + sum(i * stride for i, size, stride in axes if size > 1)
 
-    def index(self, position: int) -> tuple[int, ...] | None:
+    def element_at(self, position: int) -> tuple[int, ...] | None:
         """The element at a position in the storage, if there is one."""
         rest, index = position - self.offset, [0] * len(self.shape)
         for axis in sorted(range(len(index)), key=lambda axis: -self.stride[axis]):
@@ -64,7 +64,10 @@ def as_floats(tensor: Tensor) -> Tensor | None:
     """A real view of a strided tensor, or None if it has no element that could be NaN."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-    return tensor if tensor.dtype in _FLOATS and tensor.numel() else None
+    if tensor.dtype not in _FLOATS or not tensor.numel():
+        return None
+    # FSDP frees the storage of its parameters, and reading that would crash the process.
+    return tensor if tensor.untyped_storage().nbytes() else None
 
 
 def readable(tensor: Tensor) -> Tensor:

@@ -78,9 +78,9 @@ class _Verification:
         while True:
             trial = Widened(advice.fix) if isinstance(advice.fix, torch.dtype) else Mended(swaps)
             outcome = dry_run(self._step, "the loss", self._bound, trial)
-            if isinstance(trial, Mended):
-                if isinstance(outcome.error, Unavailable) or swaps[0] not in trial.used:
-                    return None, "it could not be put in place: is the step repeatable?"
+            is_unused = isinstance(trial, Mended) and swaps[0] not in trial.used
+            if is_unused or isinstance(outcome.error, Unavailable):
+                return None, "it could not be put in place: is the step repeatable?"
             if (remaining := outcome.diagnosis) is None or not swaps:
                 break
             place = remaining.site.callsite

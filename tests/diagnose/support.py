@@ -24,3 +24,12 @@ def assert_blames(report, op, phase, code=None):
     assert not report.ok
     assert (report.op, report.phase) == (op, phase), report
     assert (report.file, report.line) == marked_line(code or inspect.currentframe().f_back.f_code)
+
+
+def report_text(explain):
+    """The report on one line, also where it is a note on the step's own exception."""
+    try:
+        text = str(explain())
+    except (ValueError, RuntimeError) as error:
+        (text,) = error.__notes__
+    return " ".join(text.split())

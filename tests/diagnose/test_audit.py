@@ -58,6 +58,11 @@ FAULTY = [
     (guarded_inverse_length, lambda: (vectors(),), "rsqrt", "forward", "x tiny"),
     (overlap, lambda: (vectors(), vectors()), "div", "forward", "a and b all zeros"),
 ]
+WHOLE_FORMULAS = {
+    mean_of_kept: "safeops.masked_mean",
+    softplus: "safeops.stable_softplus",
+    guarded_inverse_length: "torch.float64",  # the squares underflow, so safe_rsqrt would give 0
+}
 
 
 @pytest.mark.parametrize(("fn", "examples", "op", "phase", "case"), FAULTY)
@@ -67,7 +72,7 @@ def test_one_finding_that_can_be_reproduced(fn, examples, op, phase, case):
     (finding,) = report.findings
     assert_blames(finding, op, phase, fn)
     assert finding.case == case
-    assert f"safeops.safe_{op}" in finding.suggestion
+    assert WHOLE_FORMULAS.get(fn, f"safeops.safe_{op}") in finding.suggestion
     assert case in str(report)
 
     assert all(x.isfinite().all() for x in finding.inputs)
@@ -115,6 +120,8 @@ def test_inputs_that_the_function_refuses_are_no_findings():
     report = so.audit(checked_log, vectors())
     assert report.ok
     assert "refused" in str(report)
+    assert "x all zeros" in report.refused
+    assert "x all ones" not in report.refused
     with pytest.raises(ValueError, match="x must be positive"):
         so.audit(checked_log, -vectors())
 
@@ -150,6 +157,9 @@ def test_nothing_is_changed():
         ((torch.ones(2),), TypeError, "fn must be callable"),
         ((torch.sqrt, 2.0), ValueError, "no tensor to vary"),
         ((softplus, torch.tensor(nan)), ValueError, "the example for x holds NaN"),
+        ((torch.sum, torch.ones(2).to_sparse()), TypeError, "audit: .* must be a dense"),
+        ((torch.sum, torch.ones(2).to(torch.float8_e5m2)), TypeError, "audit: .* must be a dense"),
+        ((torch.sum, torch.ones(2, device="meta")), TypeError, "audit: .* must be a dense"),
         ((lambda x: x.item(), torch.ones(())), TypeError, "must return a tensor"),
     ],
 )

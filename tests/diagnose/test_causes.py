@@ -3,15 +3,12 @@
 Each case takes `mended`, which switches to the code that the suggestion asks for.
 """
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import safeops as so
-from safeops._diagnose import advice
 
 from .support import assert_blames, inf, leaf, nan
 
@@ -223,26 +220,3 @@ def test_attention_over_nothing_but_padding():
     assert_blames(report, "multi_head_attention_forward", "forward")
     assert "need_weights=False" in report.suggestion
     assert so.explain(lambda: step(need_weights=False)).ok
-
-
-def suggested_names():
-    texts = []
-    for value in vars(advice).values():
-        if isinstance(value, dict | str):
-            texts += value.values() if isinstance(value, dict) else [value]
-    pattern = r"\b(?:safeops|torch)(?:\.\w+)+"
-    words = (text for text in texts if isinstance(text, str) and " " in text)
-    return sorted({name for text in words for name in re.findall(pattern, text)})
-
-
-def test_every_suggestion_names_something_that_exists():
-    missing = []
-    for name in suggested_names():
-        package, *attributes = name.split(".")
-        found = {"safeops": so, "torch": torch}[package]
-        for attribute in attributes:
-            found = getattr(found, attribute, None)
-        if found is None:
-            missing.append(name)
-    assert "safeops.safe_sqrt" in suggested_names()
-    assert not missing

@@ -1,0 +1,345 @@
+"""A failing step for every entry of the advice.
+
+An entry that has a fix of its own is tried with that. For the others, a second step follows the
+entry's words.
+"""
+
+import math
+
+import torch
+import torch.distributions as D
+import torch.nn.functional as F
+from torch import nn, tensor
+
+import safeops as so
+
+from .support import inf, leaf, nan
+
+KEEP = tensor([[True, False], [False, False]])
+BAN = tensor([-inf, 0.0])
+HALF = torch.float16
+
+
+def on(formula, *values, dtype=torch.float32):
+    return lambda: formula(leaf(*values, dtype=dtype)).sum()
+
+
+def unused(function, bad):
+    return on(lambda x: torch.where(tensor([True, False]), function(x), x), 0.5, bad)
+
+
+def masked(function):
+    return on(lambda x: function(x.masked_fill(~KEEP, -inf)), [1.0, 2.0], [3.0, 4.0])
+
+
+def banned(function):
+    return on(lambda x: function(x.masked_fill(~KEEP[0], -inf)), 1.0, 2.0)
+
+
+def projection(m):
+    u, _, vh = torch.linalg.svd(m)
+    return u @ vh * tensor([[1.0, 2.0], [-1.0, 0.5]])
+
+
+def softmax_with_a_mask(x):
+    terms = x.exp() * KEEP.float()
+    return terms / terms.sum(1, keepdim=True)
+
+
+def apart(x):
+    return x[:1].clone(), x[1:].clone()
+
+
+WITH_A_FIX = {
+    "log1mexp": on(lambda x: (1 - x.exp()).log(), -1e-9, -1.0),
+    "logdiffexp": on(lambda x: (x.exp() - (x - 1).exp()).log(), 100.0),
+    "log of exps": on(lambda x: (x.exp() + (2 * x).exp()).log(), -120.0),
+    "log of a sum": on(lambda x: x.exp().sum(1).log(), [100.0, 99.0], [0.0, 1.0]),
+    "softplus": on(lambda x: x.exp().log1p(), 100.0),
+    "inverse softplus": on(lambda x: (x.exp() - 1).log(), 100.0),
+    "log_softplus": on(lambda x: F.softplus(x).log(), -200.0),
+    "logsigmoid": on(lambda x: x.sigmoid().log(), -200.0),
+    "complement": on(lambda x: (1 - x.sigmoid()).log(), 20.0),
+    "log of a softmax": on(lambda x: F.softmax(x, dim=-1).log(), 200.0, 0.0),
+    "tanh_log_det": on(lambda x: (1 - x.tanh().pow(2)).log(), 10.0),
+    "logcosh": on(lambda x: x.cosh().log(), 100.0),
+    "log_i0": on(lambda x: x.i0().log(), 100.0),
+    "log of ndtr": on(lambda x: torch.special.ndtr(x).log(), -6.0),
+    "log of erf": on(lambda x: (0.5 * (1 + x.erf())).log(), -4.2),
+    "softmax of exps": on(lambda x: (x.exp() / x.exp().sum())[0], 100.0, 99.0),
+    "softmax with a mask": on(softmax_with_a_mask, [1.0, 2.0], [3.0, 4.0]),
+    "sigmoid of -x": on(lambda x: 1 / (1 + x.exp()), 100.0, 0.0),
+    "sigmoid": on(lambda x: x.exp() / (1 + x.exp()), 100.0, 0.0),
+    "gated": on(lambda x: x / (1 + (-x).exp()), -100.0, 1.0),
+    "tanh": on(lambda x: x.sinh() / x.cosh(), 100.0, 1.0),
+    "sinc": on(lambda t: t.sin() / t * (t + 2), 0.0, 1.0),
+    "scaled sinc": on(lambda t: (3 * t).sin() / t, 0.0, 1.0),
+    "divided sinc": on(lambda t: (t / 2).sin() / t, 0.0, 1.0),
+    "versine": on(lambda t: (1 - t.cos()) / (t * t), 0.0, 1.0),
+    "exprel": on(lambda x: x.expm1() / x, 0.0, 1.0),
+    "decay": on(lambda x: (1 - (-x).exp()) / x, 0.0, 1.0),
+    "scaled exprel": on(lambda x: (x * 0.1).expm1() / x, 0.0, 1.0),
+    "Box-Cox": on(lambda a: (tensor([2.0, 3.0]) ** a - 1) / a, 0.0, 0.5),
+    "angle of vectors": on(
+        lambda a: F.cosine_similarity(a, tensor([[1.0, 0.0]])).acos(), [1.0, 1e-4]
+    ),
+    "cosine": on(lambda a: (a * (b := a + 1)).sum() / (a.norm() * b.norm()), 0.0, 0.0),
+    "unit vector": on(lambda x: x / x.norm(dim=1)[:, None], [0.0, 0.0], [3.0, 4.0]),
+    "unit vector by hand": on(lambda x: x * (x * x).sum().rsqrt(), 3e-30, 4e-30),
+    "standardize": on(lambda x: ((x - x.mean()) / x.std())[0], 2.0, 2.0),
+    "weighted mean": on(lambda x: (x * KEEP).sum(1) / KEEP.sum(1), [1.0, 2.0], [3.0, 4.0]),
+    "deviation by moments": on(
+        lambda x: ((x**2).mean() - x.mean() ** 2).sqrt(), 10000.1, 10000.2, 10000.4
+    ),
+    "length": on(lambda x: x.square().sum(1).sqrt(), [0.0, 0.0], [3.0, 4.0]),
+    "length out of range": on(lambda x: x.square().sum().sqrt(), 3e20, 4e20),
+    "rms": on(lambda x: x.square().mean().sqrt(), 300.0, 400.0, dtype=HALF),
+    "two sides": on(lambda x: (x**2 + (2 * x) ** 2).sqrt(), 0.0, 1.0),
+    "x log y": on(lambda p: p * p.log(), 0.0, 0.5),
+    "SVD projection": on(projection, [1.0, 0.0], [0.0, 1.0]),
+    "Bose factor": on(lambda x: 2 / x.expm1(), 100.0, 1.0),
+    "log space": on(lambda x: (0.5 * x.exp().prod(1)).mean().log(), [-60.0, -70.0], [-65.0, -66.0]),
+    "sqrt": on(torch.sqrt, 0.0, 4.0),
+    "asin": on(torch.asin, 1.0, 0.5),
+    "acosh": on(torch.acosh, 1.0, 2.0),
+    "acos": on(torch.acos, 1.0000001, 0.5),
+    "hypot": on(lambda x: torch.hypot(x, x), 0.0, 1.0),
+    "pow": on(lambda x: x**0.3, 0.0, 1.0),
+    **{op: unused(getattr(torch, op), 0.0) for op in ("log", "log2", "log10", "rsqrt")},
+    "log1p": unused(torch.log1p, -1.0),
+    "atan2": on(lambda x: torch.atan2(x, tensor(2e-20)), 1e-20),
+    "angle": on(lambda x: torch.complex(x, tensor([2e-20])).angle(), 1e-20),
+    **{op: unused(getattr(torch, op), 1.0) for op in ("logit", "atanh")},
+    **{op: unused(getattr(torch, op), 100.0) for op in ("exp", "expm1")},
+    "reciprocal": unused(torch.reciprocal, 0.0),
+    "div": unused(lambda x: (x + 1) / x, 0.0),
+    "xlogy": on(lambda p: torch.xlogy(tensor([0.0, 1.0]), p), 0.0, 0.5),
+    "logaddexp": on(lambda x: torch.logaddexp(x + BAN, BAN).exp(), 1.0, 2.0),
+    "logcumsumexp": on(lambda x: (x + BAN).logcumsumexp(0).exp(), 1.0, 2.0),
+    "norm": on(lambda x: x.norm(), 3e20, 4e20),
+    "cdist": on(lambda x: torch.cdist(x, -x), [3e20, 4e20]),
+    "cross_entropy": on(lambda x: F.cross_entropy(x, tensor([-100])), [1.0, 2.0]),
+    "mse_loss": on(lambda x: F.mse_loss(x[x > 5], x[x > 5]), 1.0),
+    "l1_loss": on(lambda x: F.l1_loss(x[x > 5], x[x > 5]), 1.0),
+    "kl_div": banned(lambda x: F.kl_div(x.log_softmax(0), tensor([1.0, 0.0]), reduction="sum")),
+    "mul": banned(lambda x: x.softmax(0) * x.log_softmax(0)),
+    "softmax": masked(lambda x: x.softmax(1).square()),
+    "mean": on(lambda x: x[x > 5].mean(), 1.0),
+    "var": on(torch.var, 1.0),
+    "std": on(torch.std, 1.0),
+    "limit": on(lambda x: x * (snr := tensor([9.0, 0.0])).clamp(max=5).div(snr), 1.0, 2.0),
+    "float32": on(lambda x: (x * x * 1e-3).float(), 300.0, dtype=HALF),
+    "float64": on(lambda x: 1 / ((x + 1e-3) - x), 1e5),
+    "overflow": on(lambda x: x**20 / 1e30, 100.0),
+}
+
+
+def squashed(action):
+    return on(
+        lambda mean: D.TransformedDistribution(D.Normal(mean, 1.0), D.TanhTransform()).log_prob(
+            action
+        ),
+        0.1,
+    )
+
+
+def rotated(v):
+    angle = v.norm()
+    return v / angle * angle.sin()
+
+
+def attention(**options):
+    layer, x = nn.MultiheadAttention(2, 1, batch_first=True), torch.ones(2, 2, 2)
+    return lambda: layer(x, x, x, key_padding_mask=~KEEP, **options)[0].sum()
+
+
+def ctc(**options):
+    targets, frames = tensor([[1, 1]]), tensor([2])
+    return on(
+        lambda x: F.ctc_loss(x.log_softmax(2), targets, frames, frames, **options),
+        [[0.1, 0.2]],
+        [[0.3, 0.1]],
+    )
+
+
+def update(make_optimizer, dtype=torch.float32, slope=1.0, steps=1, prepare=lambda x: True):
+    def step():
+        x = leaf(1.0, 1.0, dtype=dtype)
+        optimizer = make_optimizer([x])
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (x[0].square() * slope).backward()
+            if prepare(x):
+                optimizer.step()
+        return x.sum()
+
+    return step
+
+
+def clip(x):
+    x.grad = tensor([inf, 1.0])
+    return nn.utils.clip_grad_norm_(x, 1.0).isfinite()
+
+
+def spoil_gradient(x):
+    x.grad = tensor([nan, 1.0])
+    return True
+
+
+def holding(kind, value):
+    layer = nn.BatchNorm1d(1).eval()
+    getattr(layer, kind).data.fill_(value)
+    return lambda: layer(torch.ones(2, 1)).sum()
+
+
+def from_memory(fill):
+    def step():
+        torch.use_deterministic_algorithms(True)  # fills new memory with NaN
+        try:
+            return (fill(2) * leaf(1.0)).sum()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return step
+
+
+def sgd(lr):
+    return lambda parameters: torch.optim.SGD(parameters, lr)
+
+
+HOLED, HUGE = tensor([1.0, nan]), tensor([[1e16], [3e16]])
+LOWEST = torch.finfo(torch.float32).min
+IN_WORDS = {
+    "squashed distribution": (squashed(tensor([1.0])), squashed(tensor([1 - 1e-6]))),
+    "no class left": (
+        masked(lambda x: D.Categorical(logits=x, validate_args=True).probs),
+        masked(lambda x: D.Categorical(logits=x[:1], validate_args=True).probs),
+    ),
+    "probabilities underflow": (
+        on(lambda x: D.Categorical(x.exp(), validate_args=True).entropy(), -200.0, -201.0),
+        on(lambda x: D.Categorical(logits=x, validate_args=True).entropy(), -200.0, -201.0),
+    ),
+    "distribution in log space": (
+        on(lambda x: D.Normal(0, x.exp(), validate_args=True).entropy(), -200.0),
+        on(lambda x: D.Normal(0, x.clamp(min=-20).exp(), validate_args=True).entropy(), -200.0),
+    ),
+    "edge of a distribution": (
+        on(lambda a: D.Beta(a, 3.0).log_prob(tensor(1.0)), 2.0),
+        on(lambda a: D.Beta(a, 3.0).log_prob(tensor(1.0).clamp(max=0.999)), 2.0),
+    ),
+    "rotation vector": (
+        on(rotated, 0.0, 0.0, 0.0),
+        on(lambda v: v * so.stable_sinc(so.safe_norm(v) / math.pi), 0.0, 0.0, 0.0),
+    ),
+    "normal tail": (
+        on(lambda mean: D.Normal(mean, 1.0).cdf(tensor(0.0)).log(), 8.0),
+        on(lambda mean: so.stable_log_ndtr(-mean), 8.0),
+    ),
+    "reduction of a mask": (
+        masked(lambda x: x.amax(1)),
+        masked(lambda x: so.masked_amax(x, KEEP, 1)),
+    ),
+    "nothing to attend to": (attention(), attention(need_weights=False)),
+    "every label ignored": (
+        on(lambda x: F.nll_loss(x.log_softmax(1), tensor([-100])), [1.0, 2.0]),
+        on(lambda x: so.cross_entropy(x, tensor([-100])), [1.0, 2.0]),
+    ),
+    "ctc": (ctc(), ctc(zero_infinity=True)),
+    "not a probability": (
+        on(lambda x: F.binary_cross_entropy(x, torch.ones(1)), 3.0),
+        on(lambda x: F.binary_cross_entropy_with_logits(x, torch.ones(1)), 3.0),
+    ),
+    "negative base": (
+        on(lambda x: x ** (1 / 3), -8.0),
+        on(lambda x: x.sign() * x.abs() ** (1 / 3), -8.0),
+    ),
+    "series": (
+        on(lambda x: x.log1p() / x, 0.0, 1.0),
+        on(
+            lambda x: so.piecewise(x.abs() < 1e-3, lambda x: 1 - x / 2, lambda x: x.log1p() / x, x),
+            0.0,
+            1.0,
+        ),
+    ),
+    "no limit": (
+        on(lambda x: torch.div(*apart(x)), 0.0, 0.0),
+        on(lambda x: so.safe_div(*apart(x), fill=1.0), 0.0, 0.0),
+    ),
+    "pole of a quotient": (on(torch.rsqrt, 0.0), on(lambda x: so.safe_rsqrt(x, fill=0.0), 0.0)),
+    "pole of a logarithm": (on(torch.log, 0.0), on(lambda x: so.safe_log(x, fill=-20.0), 0.0)),
+    "absorbed pole": (
+        on(lambda x: x.log().clamp(min=-100), 0.0),
+        on(lambda x: x.clamp(min=1e-30).log(), 0.0),
+    ),
+    "other edge": (on(torch.erfinv, 1.0), on(lambda x: x.clamp(max=0.999).erfinv(), 1.0)),
+    "mask left in": (masked(lambda x: x), masked(lambda x: so.masked_sum(x, KEEP))),
+    "tie": (
+        on(lambda m: torch.linalg.eigh(m)[1][0], [1.0, 0.0], [0.0, 1.0]),
+        on(
+            lambda m: torch.linalg.eigh(m + 1e-3 * torch.rand(2).diag())[1][0],
+            [1.0, 0.0],
+            [0.0, 1.0],
+        ),
+    ),
+    "mask value": (
+        on(lambda x: (x + (m := ~KEEP * LOWEST) + m).softmax(1), [1.0, 2.0], [3.0, 4.0]),
+        on(lambda x: so.masked_softmax(x, KEEP & KEEP), [1.0, 2.0], [3.0, 4.0]),
+    ),
+    "product underflows": (
+        on(lambda x: x.exp() / (2 * x + 200).exp(), -200.0),
+        on(lambda x: (x - (2 * x + 200)).exp(), -200.0),
+    ),
+    "exponential": (
+        on(torch.exp, 100.0),
+        on(lambda x: (x + (x.clamp(max=20) - x).detach()).exp(), 100.0),
+    ),
+    "long product": (
+        on(lambda x: (x * x * x).neg().abs().log(), 1e-20),
+        on(lambda x: 3 * x.log(), 1e-20),
+    ),
+    "float8": (
+        on(lambda x: x.to(torch.float8_e5m2).float(), 1e6),
+        on(lambda x: (x / 100).to(torch.float8_e5m2).float() * 100, 1e6),
+    ),
+    "steep root": (
+        on(lambda x: x.sqrt() * 1e30, 1e-30),
+        on(lambda x: so.safe_sqrt(x, max_slope=10) * 1e30, 1e-30),
+    ),
+    "near a pole": (
+        on(lambda x: (1 / x).square(), 1e-20),
+        on(lambda x: so.safe_div(1, x, min_abs=0.1).square(), 1e-20),
+    ),
+    "huge input": (
+        on(lambda w: (HUGE * w) ** 4, 1.0),
+        on(lambda w: (so.masked_standardize(HUGE, None, dim=0) * w) ** 4, 1.0),
+    ),
+    "singular": (
+        on(torch.linalg.cholesky, [1.0, 1.0], [1.0, 1.0]),
+        on(lambda m: torch.linalg.cholesky(m + 1e-3 * torch.eye(2)), [1.0, 1.0], [1.0, 1.0]),
+    ),
+    "outside": (on(torch.log, -2.0), on(lambda x: x.exp().log(), -2.0)),
+    "cut off": (on(lambda x: x.relu().log(), -2.0), on(lambda x: F.softplus(x).log(), -2.0)),
+    "zero setting": (on(lambda x: x / (4 // 8), 1.0), on(lambda x: x / max(4 // 8, 1), 1.0)),
+    "masked target": (
+        banned(lambda x: F.cross_entropy(x, tensor(1))),
+        banned(lambda x: F.cross_entropy(x, tensor(0))),
+    ),
+    "infinite argument": (
+        banned(lambda x: so.cross_entropy(x, tensor(1))),
+        banned(lambda x: so.cross_entropy(x, tensor(1), mask=tensor(False))),
+    ),
+    "data": (on(lambda w: HOLED * w, 1.0), on(lambda w: HOLED.nan_to_num() * w, 1.0)),
+    "parameter": (holding("weight", nan), holding("weight", 1.0)),
+    "buffer": (holding("running_var", nan), holding("running_var", 1.0)),
+    "old gradient": (update(sgd(0.1), prepare=spoil_gradient), update(sgd(0.1))),
+    "uninitialised": (from_memory(torch.empty), from_memory(torch.zeros)),
+    "written nan": (on(lambda x: x * nan, 1.0), on(lambda x: x * 1.0, 1.0)),
+    "clipping": (
+        update(sgd(0.1), prepare=lambda x: (clip(x), True)),
+        update(sgd(0.1), prepare=clip),
+    ),
+    "narrow optimizer": (update(torch.optim.Adam, HALF), update(torch.optim.Adam)),
+    "zero epsilon": (update(lambda x: torch.optim.Adam(x, eps=0.0)), update(torch.optim.Adam)),
+    "update": (update(sgd(1e30), slope=1e10), update(sgd(1e-11), slope=1e10)),
+    "divergence": (update(sgd(1e3), steps=10), update(sgd(0.1), steps=10)),
+}
