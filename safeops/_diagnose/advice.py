@@ -164,6 +164,18 @@ _FORMULAS = (
         "sqrt(mean(x ** 2) - mean(x) ** 2)",
     ),
     Entry(
+        "distances by products",
+        ("edge", "cancellation"),
+        "if these are distances, |a|² + |b|² - 2 a·b loses every digit for close points: use "
+        "safeops.safe_cdist(a, b)",
+        formulas=tuple(
+            f"sqrt({outer.format(inner.format(product))})"
+            for outer in ("{}", "clamp({})", "relu({})")
+            for inner in ("_ - {}", "_ - {} + _")
+            for product in ("_ @ _", "2 * (_ @ _)")
+        ),
+    ),
+    Entry(
         "length",
         ("edge",),
         "use safeops.safe_sqrt, or for the whole of {formula}, {fix}",
@@ -173,6 +185,12 @@ _FORMULAS = (
     _formula("length out of range", _RANGE, "safe_norm(x, 2, dim)", "sqrt(sum(x ** 2))"),
     _formula("rms", _RANGE, "safe_rms(x, dim)", "sqrt(mean(x ** 2))"),
     _formula("two sides", _ANY, "safe_hypot(a, b)", "sqrt(a ** 2 + b ** 2)"),
+    Entry(
+        "focal weight",
+        _LOST,
+        fix="torch.exp(gamma * safeops.stable_logsigmoid(-x))",
+        formulas=("(1 - sigmoid(x)) ** gamma",),
+    ),
     _formula("x log y", ("unused",), "safe_xlogy(x, y)", "x * log(y)"),
     Entry(
         "SVD projection",
@@ -236,6 +254,7 @@ _OPERATORS = (
         )
         for op in ("softmax", "mean", "var", "std")
     ),
+    _twin("normalize", _ANY),
     _twin("kl_div", ("edge", "masked"), "kl_div"),
     Entry(
         "reduction of a mask",
@@ -362,6 +381,21 @@ _BY_KIND = (
         "multiply, subtract where you divide, and use torch.logsumexp or torch.logcumsumexp for "
         "sums. Take exp only of the final result",
         first=("exp", "prod", "cumprod", "softmax", "sigmoid"),
+    ),
+    Entry(
+        "exponentials that cancel",
+        ("overflow",),
+        "the overflow cancels later, so don't bound it: keep the exponent, subtract where you "
+        "divide, and use torch.logsumexp for sums. Take exp only of the final result",
+        first=("exp",),
+        before=("log", "div"),
+    ),
+    Entry(
+        "saturated",
+        ("rounding",),
+        "work from the logit x, which still has the digits: 1 - sigmoid(x) is torch.sigmoid(-x), "
+        "its logarithm is safeops.stable_logsigmoid(-x), and log(p / (1 - p)) is x itself",
+        first=("sigmoid",),
     ),
     Entry(
         "exponential",

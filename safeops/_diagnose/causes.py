@@ -93,6 +93,8 @@ class _Examination:
             return [_lost(source), *unused]
         made = (source.call,) if source else lines_before(operand)
         where = "is made at" if made else f"comes in with {reading.name or 'an input'}"
+        if operand is None and not reading.name and self._site.op != self._site.kernel:
+            where = f"arises inside {self._site.op}"
         exact = self._exact_excess(operand, reading)
         lost = []
         if operand and exact is not None and exact < 0:

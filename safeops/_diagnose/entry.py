@@ -17,6 +17,7 @@ class Entry:
         ops: The operator at fault must be one of these.
         first: The call that first lost precision, or grew huge, must be one of these.
         dtypes: That must have happened in one of these dtypes.
+        before: One of these must soon be applied to the result of the operator at fault.
         inside: This Python code of torch's must have called the operator.
         reaches_back: The formula may come some calls after the fault or the loss of precision.
         needs_limit: The fix is right only where the step has a limit that agrees with it.
@@ -31,6 +32,7 @@ class Entry:
     ops: tuple[str, ...] = ()
     first: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()
     inside: str = ""
     reaches_back: bool = False
     needs_limit: bool = False

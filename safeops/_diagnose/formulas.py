@@ -35,7 +35,6 @@ _TRANSPARENT = {*CASTS, "clone", "contiguous"}
 # Where each reduction takes its `dim`.
 _DIM_POSITIONS = dict.fromkeys(("sum", "mean", "std", "var", "softmax", "log_softmax"), 1)
 _DIM_POSITIONS |= {"norm": 2, "cosine_similarity": 2, "normalize": 2, "cumsum": 1}
-_LARGEST_EPS = 1e-3
 
 
 class Match(NamedTuple):
@@ -67,7 +66,7 @@ def name_of(call: Call) -> str:
 
 
 def match(formula: str, call: Call) -> Match | None:
-    """How `call` computes `formula`, if it does. `eps` is a small number, `_` anything."""
+    """How `call` computes `formula`, if it does. `_` stands for anything."""
     return next(_match_call(_parse(formula), call, Match({}, ())), None)
 
 
@@ -123,8 +122,8 @@ def _match_value(pattern: ast.expr, value: Any, found: Match) -> Iterator[Match]
             yield found
     elif isinstance(pattern, ast.Name):
         name = pattern.id
-        if name == "eps" and not (is_number and 0 < value <= _LARGEST_EPS):
-            return
+        if name == "mask" and isinstance(value, Ref) and value.requires_grad:
+            return  # a mask gets no gradient
         if name == "_" or (name in found.names and _same(found.names[name], value)):
             yield found
         elif name not in found.names and (is_number or isinstance(value, Ref)):

@@ -15,7 +15,7 @@ from .widening import CASTS
 
 # These only move elements, so they do the same to their logarithms.
 _MOVES = {"getitem", "gather", "index_select", "take_along_dim", "clone", "contiguous", "reshape"}
-_MOVES |= {"flip", "repeat", "amax", "amin"}
+_MOVES |= {"flip", "repeat", "amax", "amin", "masked_select", "take", "roll", "tile"}
 
 
 class LogSpace:
@@ -66,6 +66,8 @@ class LogSpace:
                 return total.reshape(shape) - math.log(count)
             case "stack" | "cat":
                 return call.func([self.log(part) for part in x], *rest, **kwargs)
+            case "diag" if len(shape) == 1:
+                return self.log(x).diag(*rest, **kwargs)
             case _ if name in _MOVES:
                 return call.func(self.log(x), *rest, **kwargs)
             case _ if name in CASTS and x.place.dtype.is_floating_point:

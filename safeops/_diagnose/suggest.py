@@ -1,5 +1,6 @@
 """Choose the advice that fits a fault."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -43,9 +44,15 @@ def _op_of(site: Site) -> str:
     return name_of(site.call) if site.call and not site.callsite.function else site.op
 
 
+def _following(site: Site) -> list[Call]:
+    return site.call.descendants()[:_CALLS_AFTER] if site.call else []
+
+
 def _is_for(entry: Entry, verdict: Verdict, site: Site) -> bool:
     if site.inside and (entry.formulas or (entry.ops and entry.fix)):
         return False  # the user can't edit that line
+    if entry.before and not any(name_of(call) in entry.before for call in _following(site)):
+        return False
     return (
         verdict.kind in entry.when
         and (not entry.ops or _op_of(site) in entry.ops)
@@ -69,6 +76,8 @@ def _fit(entry: Entry, verdict: Verdict, site: Site, lineage: Lineage) -> Advice
     if not entry.formulas and (not expression or expression in _DTYPES or site.call is None):
         return advice(_DTYPES.get(expression))
     for formula, found in _matches(entry, verdict, site):
+        if not expression:
+            return advice(None, formula)
         root = found.calls[0]
         assert root.site
         swap = Swap(root.site.callsite, name_of(root), formula, expression)
@@ -90,7 +99,7 @@ def _matches(entry: Entry, verdict: Verdict, site: Site) -> Iterator[tuple[str |
         yield None, Match({}, (call,))
     # A formula can't bring back what was lost before it.
     needed = {call, *verdict.earlier[: verdict.kind in _LOSSES_OF_PRECISION]}
-    for root in call.descendants()[:_CALLS_AFTER]:
+    for root in _following(site):
         for formula in entry.formulas:
             found = match(formula, root)
             if not found or not all(map(_is_editable, found.calls)):
@@ -109,18 +118,18 @@ def _holds_here(swap: Swap, found: Match, phase: str, lineage: Lineage) -> bool:
     if not root.outputs:
         raise Unavailable
     replay, result = Replay(lineage, root), root.outputs[0]
-    has_nan = False
+    inputs: list[torch.Tensor] = []
 
     def value_of(ref: Ref) -> torch.Tensor:
-        nonlocal has_nan
-        value = replay.value(ref)
-        has_nan = has_nan or bool(value.isnan().any())
-        return value
+        inputs.append(replay.value(ref))
+        return inputs[-1]
 
     with set_fusion("off"):
         mended = swap.compute(found, value_of).reshape(result.place.shape)
-        is_bad = mended.isnan() if phase == "backward" else ~mended.isfinite()
-        if is_bad.any() and not has_nan:
+        numbers = [x for x in root.args if isinstance(x, float)]
+        is_given_inf = any(x.isinf().any() for x in inputs) or any(map(math.isinf, numbers))
+        is_bad = mended.isnan() if phase == "backward" or is_given_inf else ~mended.isfinite()
+        if is_bad.any() and not any(x.isnan().any() for x in inputs):
             return False
         with if_possible():
             exact = replay.exact(result)

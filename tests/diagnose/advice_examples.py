@@ -95,6 +95,8 @@ WITH_A_FIX = {
     "length out of range": on(lambda x: x.square().sum().sqrt(), 3e20, 4e20),
     "rms": on(lambda x: x.square().mean().sqrt(), 300.0, 400.0, dtype=HALF),
     "two sides": on(lambda x: (x**2 + (2 * x) ** 2).sqrt(), 0.0, 1.0),
+    "focal weight": on(lambda x: (1 - x.sigmoid()) ** 0.5, 30.0, 0.0),
+    "normalize": on(F.normalize, [0.0, 0.0], dtype=HALF),
     "x log y": on(lambda p: p * p.log(), 0.0, 0.5),
     "SVD projection": on(projection, [1.0, 0.0], [0.0, 1.0]),
     "Bose factor": on(lambda x: 2 / x.expm1(), 100.0, 1.0),
@@ -292,6 +294,22 @@ IN_WORDS = {
     "exponential": (
         on(torch.exp, 100.0),
         on(lambda x: (x + (x.clamp(max=20) - x).detach()).exp(), 100.0),
+    ),
+    "distances by products": (
+        on(
+            lambda x: ((n := (x * x).sum(1))[:, None] + n - 2 * x @ x.T).sqrt(),
+            [3.0, 4.0],
+            [3.0, 5.0],
+        ),
+        on(lambda x: so.safe_cdist(x, x), [3.0, 4.0], [3.0, 5.0]),
+    ),
+    "exponentials that cancel": (
+        on(lambda x: x.exp() / (x + 1).exp(), 100.0),
+        on(lambda x: (x - (x + 1)).exp(), 100.0),
+    ),
+    "saturated": (
+        on(lambda x: 1 / (1 - x.sigmoid()), 20.0),
+        on(lambda x: 1 / (-x).sigmoid(), 20.0),
     ),
     "long product": (
         on(lambda x: (x * x * x).neg().abs().log(), 1e-20),

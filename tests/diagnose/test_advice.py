@@ -64,7 +64,7 @@ def test_every_name_that_is_recommended_exists():
 
 
 def test_every_kind_of_fault_has_advice_that_fits_any_operator():
-    general = (e for e in ADVICE if not (e.formulas or e.ops or e.first or e.dtypes or e.inside))
+    general = [e for e in ADVICE if not (e.formulas or e.ops or e.first or e.dtypes or e.inside)]
     assert {kind for entry in general for kind in entry.when} == CAUSES.keys()
 
 

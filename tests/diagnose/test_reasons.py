@@ -110,6 +110,30 @@ def test_a_formula_is_not_recommended_where_it_computes_something_else():
     assert "log_softplus" not in report.suggestion
 
 
+def test_weights_that_are_learned_are_no_mask():
+    weights = leaf(0.0, 0.0)
+    report = so.explain(lambda: (leaf(1.0, 2.0) * weights).sum() / weights.sum())
+    assert "masked_mean" not in report.suggestion
+
+
+def test_an_overflow_that_cancels_is_not_bounded():
+    def step():
+        terms = leaf([200.0, 120.0], [120.0, 200.0]).exp()
+        return -(terms.diag() / terms.sum(1)).log().mean()
+
+    report = so.explain(step, verify=True)
+    assert report.verified
+    assert "log space" in report.suggestion
+
+
+def test_an_additive_mask_that_is_made_by_multiplying():
+    report = so.explain(
+        lambda: (leaf(1.0, 2.0) + tensor([0.0, 1.0]) * -inf).softmax(0)[0], verify=True
+    )
+    assert report.verified
+    assert "safeops.safe_mul" in report.suggestion
+
+
 def test_inside_a_distribution_the_users_line_and_the_transform_are_named():
     policy = D.TransformedDistribution(D.Normal(leaf(0.0), 1.0), D.TanhTransform())
     report = so.explain(lambda: policy.log_prob(tensor([-1.0])).sum())  # cause
