@@ -76,7 +76,7 @@ class _Examination:
         if origin.meets_constant:
             if site.op in ("cross_entropy", "nll_loss") and math.isinf(origin.value):
                 return [Verdict("impossible target", "a class that is masked out has a target")]
-            return [Verdict("masked", "the infinite constant of a mask is computed with")]
+            return [Verdict("masked", "a mask's infinite constant leaves no finite result")]
         if reading and reading.excess >= 0:
             return self.at_edge(self._operand(reading), reading)
         if origin.is_overflow or math.isfinite(origin.value) or site.callsite.function:
@@ -92,7 +92,9 @@ class _Examination:
         if source and source.loss:
             return [_lost(source), *unused]
         made = (source.call,) if source else lines_before(operand)
-        where = "is made at" if made else f"comes in with {reading.name or 'an input'}"
+        where = "comes from" if source else "is made at"
+        if not made:
+            where = f"comes in with {reading.name or 'an input'}"
         if operand is None and not reading.name and self._site.op != self._site.kernel:
             where = f"arises inside {self._site.op}"
         exact = self._exact_excess(operand, reading)
@@ -124,7 +126,7 @@ class _Examination:
             is_statistic = _made_by(operand, _REDUCTIONS) and _made_by(call.args[0], _REDUCTIONS)
             limit = None if is_statistic else limit_of_quotient(call, reading.element, self.replay)
             if limit is None:
-                return Verdict("undefined", f"0/0 has no limit here; the divisor {where}", made)
+                return Verdict("undefined", f"0/0 has no limit here; the divisor's 0 {where}", made)
             kind, tends_to = "sloped" if limit.has_slope else "removable", f"{limit.value:g}"
             return Verdict(kind, f"this 0/0 tends to {tends_to}", facts={"limit": tends_to})
         if operand and reading.domain.excludes_zero and _is_setting(operand):

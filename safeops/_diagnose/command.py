@@ -6,7 +6,8 @@ import os
 import pkgutil
 import runpy
 import sys
-from types import TracebackType
+from pathlib import Path
+from types import ModuleType, TracebackType
 
 from .detect import detecting
 from .guard import NonFiniteError
@@ -51,15 +52,18 @@ def _parse() -> argparse.Namespace:
 
 
 def _run(program: str, is_module: bool) -> None:
+    path = os.path.abspath(program)
     if is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
-        return
-    path = os.path.abspath(program)
-    if not sys.flags.safe_path:
-        del sys.path[0]  # the working directory, which `python -m` put there
-        if pkgutil.get_importer(path) is None:  # runpy adds a directory or an archive itself
-            sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    runpy.run_path(path, run_name="__main__")
+    elif pkgutil.get_importer(path):  # a directory or an archive
+        runpy.run_path(program, run_name="__main__")
+    else:
+        # `run_path` would make `sys.argv[0]` absolute, or `__file__` relative.
+        if not sys.flags.safe_path:
+            sys.path[0] = os.path.dirname(os.path.realpath(path))
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        module.__file__ = path
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
 
 
 def _can_import(module: str) -> bool:

@@ -162,7 +162,7 @@ class Detector(Listener):
     def note_on(self, error: Exception) -> str | None:
         """What is known about the value that the loop's own exception may be about."""
         if self._eager and (found := self._examiner.diagnose_error(error)):
-            return f"safeops found the cause:\n{found.report(self._step)}"
+            return f"safeops: {found.report(self._step)}"
         if not isinstance(error, ValueError | RuntimeError | AssertionError | ArithmeticError):
             return None
         with contextlib.suppress(RuntimeError):  # the error may have left the device unusable

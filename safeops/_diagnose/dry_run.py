@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     def deliver(self, report: Report | None) -> Report:
         if self.error:
             if report:
-                self.error.add_note(f"safeops found the cause:\n{report}")
+                self.error.add_note(f"safeops: {report}")
             raise self.error
         return report or Report(ok=True, _text=self.all_clear)
 

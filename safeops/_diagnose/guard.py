@@ -170,7 +170,6 @@ def _not_reproduced(loss: Tensor, limit: float) -> Report:
         phase="forward" if in_loss else "backward",
         file=file,
         line=line,
-        cause="data",
         suggestion=suggestion,
         _text=(
             f"{what} is not finite, but a replay of the step was fine\n"

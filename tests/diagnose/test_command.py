@@ -1,5 +1,6 @@
 """`python -m safeops` runs a program as Python would."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,7 @@ def run(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["safeops", *map(str, arguments)])
         monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
+        monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
         try:
             status = main()
         except SystemExit as stop:
@@ -66,6 +68,13 @@ def test_a_module_and_the_step_to_trace_from(run, script, monkeypatch):
     assert "train.py:8" in run("--trace-from", 2, "-m", "train", 1)[2]
 
 
+def test_a_script_sees_what_it_would_under_python(run, script, monkeypatch):
+    script.write_text("import sys; print(sys.argv, __file__, __spec__, sys.path[0])")
+    monkeypatch.chdir(script.parent)
+    python = subprocess.run([sys.executable, "train.py", "-h"], capture_output=True, text=True)
+    assert run("train.py", "-h")[1] == python.stdout
+
+
 def test_the_programs_own_status_and_traceback(run, script):
     script.write_text("raise SystemExit(7)")
     assert run(script) == (7, "", "")
@@ -89,6 +98,12 @@ def test_a_missing_program_gets_pythons_own_answer(run, arguments):
     status, _, printed = run(*arguments)
     assert status == python.returncode
     assert printed.partition(": ")[2] == python.stderr.partition(": ")[2]
+
+
+def test_the_manual_shows_the_real_report(run):
+    docs = Path(__file__).parents[2] / "docs"
+    report = run(docs / "train.py")[2].replace(f"{docs}{os.sep}", "")
+    assert f"```text\n{report}```" in (docs / "finding-a-nan.md").read_text("utf-8")
 
 
 def test_help_and_wrong_calls(run):
