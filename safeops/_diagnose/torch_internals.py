@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _python_dispatch, _pytree
-from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -88,6 +87,8 @@ def beneath_other_modes(*own: object) -> Iterator[None]:
 
     Tracing starts and stops in a hook, while the user's `with` blocks are open.
     """
+    from torch.utils._device import DeviceContext  # `import torch` doesn't load it
+
     functions, dispatches = [], []
     for mode in reversed(_get_current_function_mode_stack()):
         if mode in own or isinstance(mode, DeviceContext):  # which must stay at the bottom

@@ -62,6 +62,7 @@ def test_a_healthy_program_is_left_alone(run, script):
 
 def test_a_module_and_the_step_to_trace_from(run, script, monkeypatch):
     monkeypatch.chdir(script.parent)
+    monkeypatch.delitem(sys.modules, "train", raising=False)  # the manual has one too
     status, printed, report = run("--trace-from", "none", "-m", "train", "1", "--trace-from")
     assert (status, printed) == (1, "__main__ ['1', '--trace-from']\n")
     assert "--trace-from 2" in report
