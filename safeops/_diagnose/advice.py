@@ -156,6 +156,13 @@ _FORMULAS = (
         "(x - mean(x)) / std(x)",
         "(x - mean(x)) / sqrt(var(x))",
     ),
+    Entry(
+        "no label counts",
+        ("undefined",),
+        "every label of this batch is ignored, as happens when truncation cuts off all of an "
+        "answer: leave such samples out of the data, or skip the batch",
+        formulas=("cross_entropy(_) / _", "nll_loss(_) / _"),
+    ),
     _formula("weighted mean", _EDGE, "masked_mean(x, mask, dim)", "sum(x * mask) / sum(mask)"),
     _formula(
         "deviation by moments",
@@ -555,4 +562,8 @@ _BY_KIND = (
 )
 
 FOR_ANY_BRANCH = "; for a whole branch of torch.where, use safeops.piecewise"
+IN_A_PACKAGE = (
+    ". That line is in an installed package: override its function, or change the data or "
+    "settings that you give it"
+)
 ADVICE = (*_INSIDE_TORCH, *_FORMULAS, *_OPERATORS, *_BY_KIND)

@@ -20,6 +20,7 @@ _SELECTIONS = {"where", "masked_fill", "masked_select", "getitem", "setitem", "i
 _SELECTIONS |= {"gather", "triu", "tril", "fill_diagonal"}
 _REPAIRS = {"nan_to_num", "isnan", "isinf", "isfinite"}
 _REDUCTIONS = {"sum", "mean", "norm", "std", "var", "amax", "amin", "max", "min", "matmul"}
+_REDUCTIONS |= {"cross_entropy", "nll_loss"}
 _QUOTIENTS = {"div", "reciprocal", "rsqrt"}
 _EXPONENTIALS = {"exp", "exp2", "expm1", "cosh", "sinh", "i0"}
 _NEXT_CALLS = 7  # how soon after a fault its result must be discarded to count as unused

@@ -126,6 +126,7 @@ class Detector(Listener):
             self._check_without_optimizer()
         if self._is_tracing() and not retains:
             self._tracer.end_pass()
+        self.resume()  # an optimizer that steps in a hook can't start the tracing
         return result
 
     def gradients_ready(self, optimizer: Optimizer) -> None:

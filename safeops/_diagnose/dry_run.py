@@ -101,7 +101,7 @@ class _Step(Listener):
 
     def differentiate(self, roots: list[Tensor], run: Callable[[], Any]) -> Any:
         if running_node() is None:
-            Leaves(roots)  # makes a deep graph safe to free
+            self._leaves |= {id(leaf): leaf for leaf in Leaves(roots)}
         return self._tracer.run_backward(run)
 
     def backward(

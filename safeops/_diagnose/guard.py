@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .callsite import find_callsite
 from .explain import check_step, checked_loss, explain_with_limit
+from .hooks import recording_backward
 from .leaves import Leaves
 from .report import Report
 from .state import RandomState
@@ -81,8 +82,16 @@ def guard(step: Callable[[], Any], *, has_aux: bool = False, verify: bool = Fals
         finally:
             after_step.restore()
 
+    inner_losses: list[Tensor] = []
+    searches: list[Leaves] = []
+
+    def record(roots: list[Tensor]) -> None:
+        inner_losses.extend(root for root in roots if root.numel() == 1)
+        searches.append(Leaves(roots))
+
     try:
-        result = step()
+        with recording_backward(record):
+            result = step()
     except Exception as error:
         _add_cause(error, replay)
         raise
@@ -92,15 +101,18 @@ def guard(step: Callable[[], Any], *, has_aux: bool = False, verify: bool = Fals
             "guard: step returned a loss that doesn't require grad. Call guard outside "
             "torch.no_grad(), and don't detach the loss."
         )
-    leaves = Leaves([loss])
+    searches.append(Leaves([loss]))
     loss.backward()
-    if not (gradients := leaves.gradients()):
+    gradients = {id(g): g for leaves in searches for g in leaves.gradients()}.values()
+    if not gradients:
         raise RuntimeError(
             "guard: backward left no gradient to check, as happens with FSDP or with an optimizer "
             "that runs in a hook. Call backward() yourself, and use safeops.explain on a bad step."
         )
     with torch.no_grad():
-        limit = _exceeded_limit(float_parts([loss]), float_parts(map(summed, gradients)))
+        limit = _exceeded_limit(
+            float_parts([loss, *inner_losses]), float_parts(map(summed, gradients))
+        )
     if limit is None:
         return result
     report = replay(limit)

@@ -60,30 +60,53 @@ class Listener:
         """An optimizer has taken its step, or a scaler has skipped that."""
 
 
+class _Installation:
+    """Stays in place for as long as any thread needs it."""
+
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self._install, self._undo = install, contextlib.ExitStack()
+        self._users, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._install(self._undo)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
 _listeners: list[Listener] = []
-_installed = contextlib.ExitStack()
-_lock = threading.Lock()
+_recorders: list[tuple[int, Callable[[list[Tensor]], None]]] = []
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     outer = _current()
-    outer = outer if outer and outer.thread == listener.thread else None
-    if outer:
-        outer.suspend()
-    with _lock:
-        if not _listeners:
-            _install()
+    with contextlib.ExitStack() as stack:
+        if outer and outer.thread == listener.thread:
+            outer.suspend()
+            stack.callback(outer.resume)
+        stack.enter_context(_ENGINE)
+        stack.enter_context(_UPDATES)
         _listeners.append(listener)
-    try:
+        stack.callback(_listeners.remove, listener)
         yield
+
+
+@contextlib.contextmanager
+def recording_backward(record: Callable[[list[Tensor]], None]) -> Iterator[None]:
+    """Tells `record` the roots of each `backward` in this thread, whoever else listens."""
+    _recorders.append(recorder := (threading.get_ident(), record))
+    try:
+        with _ENGINE:
+            yield
     finally:
-        with _lock:
-            _listeners.remove(listener)
-            if not _listeners:
-                _installed.close()
-        if outer:
-            outer.resume()
+        _recorders.remove(recorder)
 
 
 def _current() -> Listener | None:
@@ -92,17 +115,22 @@ def _current() -> Listener | None:
     return next(own, None) or next((one for one in listeners if one.hears_other_threads), None)
 
 
-def _install() -> None:
-    _installed.enter_context(register_optimizer_step_pre_hook(_uncompiled(_before_step)))
-    _installed.enter_context(register_optimizer_step_post_hook(_uncompiled(_after_step)))
-    # torch has no hook for these.
-    _intercept(torch.autograd, ENGINE_ENTRY, _run_engine)
-    _intercept(GradScaler, "scale", _scale)
-    _intercept(GradScaler, "step", _scaler_step)
+def _hook_engine(undo: contextlib.ExitStack) -> None:
+    _intercept(undo, torch.autograd, ENGINE_ENTRY, _run_engine)  # torch has no hook for it
+
+
+def _hook_updates(undo: contextlib.ExitStack) -> None:
+    undo.enter_context(register_optimizer_step_pre_hook(_uncompiled(_before_step)))
+    undo.enter_context(register_optimizer_step_post_hook(_uncompiled(_after_step)))
+    _intercept(undo, GradScaler, "scale", _scale)
+    _intercept(undo, GradScaler, "step", _scaler_step)
     for kind in vars(lr_scheduler).values():
         is_scheduler = isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler)
         if is_scheduler and "step" in vars(kind):
-            _intercept(kind, "step", _scheduler_step)
+            _intercept(undo, kind, "step", _scheduler_step)
+
+
+_ENGINE, _UPDATES = _Installation(_hook_engine), _Installation(_hook_updates)
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,16 +138,16 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
-def _intercept(owner: object, name: str, handler: Callable[..., Any]) -> None:
+def _intercept(
+    undo: contextlib.ExitStack, owner: object, name: str, handler: Callable[..., Any]
+) -> None:
     original = getattr(owner, name)
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
-        if (listener := _current()) is None:
-            return original(*args, **kwargs)
-        return handler(listener, original, *args, **kwargs)
+        return handler(_current() or Listener(), original, *args, **kwargs)
 
     setattr(owner, name, functools.wraps(original)(_uncompiled(intercepted)))
-    _installed.callback(setattr, owner, name, original)
+    undo.callback(setattr, owner, name, original)
 
 
 def _run_engine(listener: Listener, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,6 +155,9 @@ def _run_engine(listener: Listener, original: Any, outputs: Any, *args: Any, **k
     accumulates, retains = engine_arguments(args, kwargs)
     if not accumulates or running_node() is not None:  # a reentrant checkpoint's
         return listener.differentiate(roots, run)
+    for thread, record in _recorders[:]:
+        if thread == threading.get_ident():
+            record(roots)
     # What is given a gradient of its own, as a pipeline's stage is, may hold a mask's -inf.
     losses = listener.unscaled_losses or [root for root in roots if root.numel() == 1]
     listener.unscaled_losses = []

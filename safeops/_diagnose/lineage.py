@@ -6,6 +6,7 @@ kept alive; any other value can be read for as long as the program holds it.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from .torch_internals import is_plain
-from .values import Place, tensors_in
+from .values import Place, map_nested, tensors_in
 
 if TYPE_CHECKING:
     from .sites import Site
@@ -100,14 +101,7 @@ def _nearest(start: Call, neighbours: Callable[[Call], Iterator[Call | None]]) -
     return found
 
 
-def map_refs(convert: Callable[[Ref], Any], value: Any) -> Any:
-    if isinstance(value, Ref):
-        return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_refs(convert, item) for item in value)
-    if type(value) is dict:
-        return {key: map_refs(convert, item) for key, item in value.items()}
-    return value
+map_refs = functools.partial(map_nested, Ref)
 
 
 class Lineage:

@@ -33,7 +33,7 @@ _ORIGINS_PER_SITE = 4
 class Provenance:
     def __init__(self, ledger: Ledger, sites: Sites) -> None:
         self.latest: Origin | None = None  # of the last bad value that was read or written
-        self.sent: Origin | None = None  # of the first one that went to other ranks
+        self.sent: Origin | None = None  # of the first bad gradient that went to other ranks
         self._ledger, self._sites = ledger, sites
         self._has_communicated = False
         self._by_site: defaultdict[object, list[Origin]] = defaultdict(list)
@@ -80,10 +80,10 @@ class Provenance:
             record = self._ledger.record_of(part)
             record.is_shared = True
             real = [origin for origin in self._ledger.origins_in(part) if _is_real(origin)]
-            if real:
-                self.sent = self.sent or min(real, key=lambda origin: origin.number)
-            else:
+            if not real:
                 record.blame = None
+            elif is_in_backward():  # a gradient, and not a metric that may well be NaN
+                self.sent = self.sent or min(real, key=lambda origin: origin.number)
 
     def note_arrivals(self, tensors: list[Tensor]) -> None:
         for part in float_parts(tensors):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from .._engine.fusion import set_fusion
-from .advice import ADVICE, FOR_ANY_BRANCH
+from .advice import ADVICE, FOR_ANY_BRANCH, IN_A_PACKAGE
+from .callsite import is_installed
 from .entry import Entry
 from .fixes import Swap
 from .formulas import Match, match, name_of
@@ -71,6 +72,8 @@ def _fit(entry: Entry, verdict: Verdict, site: Site, lineage: Lineage) -> Advice
         text = entry.text.format(**facts, formula=formula, fix=expression)
         if verdict.kind == "unused" and entry.ops:
             text += FOR_ANY_BRANCH
+        if isinstance(fix, Swap) and is_installed(fix.callsite.file):
+            text += IN_A_PACKAGE
         return Advice(entry, verdict, text, fix)
 
     if not entry.formulas and (not expression or expression in _DTYPES or site.call is None):

@@ -12,8 +12,8 @@ from .formulas import name_of
 from .lineage import Call, Lineage, Ref
 from .replay import Unavailable
 from .torch_internals import unobserved
-from .values import tensors_in
-from .widening import call_widely, is_narrower, map_tensors, widen
+from .values import map_tensors, tensors_in
+from .widening import call_widely, is_narrower, widen
 
 # These are about the tensor itself, not its values.
 _UNTOUCHED = {"__get__", "__set__", "__hash__", "__deepcopy__", "__reduce_ex__", "requires_grad_"}

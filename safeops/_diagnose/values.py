@@ -1,7 +1,8 @@
 """Find the bad elements of tensors."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +59,20 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
     return found
+
+
+def map_nested(kind: type, convert: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with each `kind` in its lists, tuples and dicts converted."""
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_nested(kind, convert, item) for item in value)
+    if type(value) is dict:
+        return {key: map_nested(kind, convert, item) for key, item in value.items()}
+    return value
+
+
+map_tensors = functools.partial(map_nested, Tensor)
 
 
 def as_floats(tensor: Tensor) -> Tensor | None:

@@ -1,6 +1,5 @@
 """Run torch calls in a wider dtype."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,16 +7,6 @@ from torch import Tensor
 
 CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double"}
 _SHORTHANDS = {"half", "bfloat16", "float"}
-
-
-def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(convert, item) for item in value)
-    if type(value) is dict:
-        return {key: map_tensors(convert, item) for key, item in value.items()}
-    return value
 
 
 def is_narrower(dtype: torch.dtype, wide: torch.dtype) -> bool:

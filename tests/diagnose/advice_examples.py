@@ -164,6 +164,12 @@ def ctc(**options):
     )
 
 
+def mean_over(labels):
+    return on(
+        lambda x: F.cross_entropy(x, labels, reduction="sum") / (labels >= 0).sum(), [1.0, 2.0]
+    )
+
+
 def update(make_optimizer, dtype=torch.float32, slope=1.0, steps=1, prepare=lambda x: True):
     def step():
         x = leaf(1.0, 1.0, dtype=dtype)
@@ -246,6 +252,7 @@ IN_WORDS = {
         on(lambda x: F.nll_loss(x.log_softmax(1), tensor([-100])), [1.0, 2.0]),
         on(lambda x: so.cross_entropy(x, tensor([-100])), [1.0, 2.0]),
     ),
+    "no label counts": (mean_over(tensor([-100])), mean_over(tensor([1]))),
     "ctc": (ctc(), ctc(zero_infinity=True)),
     "not a probability": (
         on(lambda x: F.binary_cross_entropy(x, torch.ones(1)), 3.0),

@@ -185,6 +185,15 @@ def test_with_two_optimizers_the_hint_finds_a_line_from_before_the_other_one_ste
     assert_blames(report_of(loop, 6), "sqrt", "backward")
 
 
+def test_an_optimizer_that_steps_during_the_backward_pass():
+    x = leaf(3.0)
+    optimizer = torch.optim.SGD([x], lr=1.0)
+    x.register_post_accumulate_grad_hook(lambda _: optimizer.step() or optimizer.zero_grad())
+    report = report_of(lambda: [x.square().sqrt().backward() for _ in range(5)], 2)  # cause
+    assert_blames(report, "sqrt", "backward")
+    assert (report.step, x.item()) == (3, 0)
+
+
 def test_lbfgs_counts_one_step_for_all_its_evaluations():
     x = leaf(4.0)
     optimizer = torch.optim.LBFGS([x], max_iter=3)

@@ -144,6 +144,7 @@ def test_a_fault_inside_a_package_names_the_module_and_the_users_own_line(tmp_pa
     report = caught.value.report
     assert (report.op, report.module) == ("rsqrt", "model.layers.0.input_layernorm")
     assert f"called from {__file__}:" in str(report)
+    assert "installed package" in report.suggestion
 
 
 def test_lightning_with_two_optimizers(tmp_path):

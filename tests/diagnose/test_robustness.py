@@ -63,6 +63,30 @@ def test_a_backward_pass_inside_the_step(clears):
     assert critic.grad is None
 
 
+def test_guard_sees_a_backward_pass_inside_the_step():
+    critic, maker = leaf(0.0), leaf(1.0)
+
+    def step():
+        critic.sqrt().backward()  # cause
+        return maker.square()
+
+    with pytest.raises(so.NonFiniteError) as caught:
+        so.guard(step)
+    assert_blames(caught.value.report, "sqrt", "backward")
+
+
+def test_a_gradient_from_autograd_grad_that_spoils_a_parameter():
+    x = leaf(0.0)
+
+    def step():
+        loss = x.sqrt()  # cause
+        x.data -= torch.autograd.grad(loss, x)[0]
+        return loss.detach()
+
+    assert_blames(so.explain(step), "sqrt", "backward")
+    assert x.item() == 0
+
+
 def test_a_loss_inside_the_step_that_is_not_returned():
     def step():
         (leaf(1.0) + tensor(0.0).log()).backward()  # cause
