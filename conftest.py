@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import safeops as so
-from safeops._engine import compat
+from safeops._engine import compat, shortcuts
 
 settings.register_profile(
     "seeded",
@@ -27,12 +27,16 @@ def pytest_addoption(parser):
         action="store_true",
         help="test every operator fused in all four dtypes, not just float32",
     )
+    parser.addoption("--without-shortcuts", action="store_true", help="switch safeops/_cpu off")
+    parser.addoption("--operator", help="run only the tests of this operator's records")
     parser.addoption("--device", help="test on this device alone, not on the CPU and any GPU")
     parser.addoption("--dtype", help="of the tests that take a dtype, run only this one's")
     parser.addoption("--instant", action="store_true", help="show each failure as it happens")
 
 
 def pytest_configure(config):
+    if config.getoption("--without-shortcuts"):
+        shortcuts.REGISTERED.clear()
     if config.getoption("--instant") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Instant())
 

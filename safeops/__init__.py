@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from . import _names, nn
+from . import _cpu, _names, nn  # noqa: F401
 from ._diagnose import NonFiniteError, audit, detect, explain, guard
 from ._diagnose.watch import DomainError, watch
 from ._engine.fusion import set_fusion

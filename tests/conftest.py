@@ -19,6 +19,8 @@ def pytest_generate_tests(metafunc):
     if "spec" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("specs")
         chosen = [spec for spec in SPECS if marker is None or marker.kwargs["where"](spec)]
+        if name := metafunc.config.getoption("--operator"):
+            chosen = [spec for spec in chosen if spec.name == name]
         # A record's tests share a worker, which then loads its kernels once.
         params = [pytest.param(s, id=s.id, marks=pytest.mark.xdist_group(s.id)) for s in chosen]
         metafunc.parametrize("spec", params)
@@ -33,6 +35,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--operator"):
+        items[:] = [item for item in items if _params(item).get("spec") in SPECS]
     if not config.getoption("--all-kernels"):
         items[:] = [item for item in items if not _is_extra_kernel(item)]
     if given := config.getoption("--dtype"):

@@ -5,16 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import safeops as so
-from safeops._engine import blocks, function
+from safeops._engine import blocks, shortcuts
 
 from .vectors.allocations import allocated
 
 
-@pytest.fixture(params=["shortcut", "careful"])
+@pytest.fixture(params=["shortcut", "definition"])
 def in_blocks(request, monkeypatch):
     """`in_blocks(call)` makes the call with every tensor counting as large."""
-    if request.param == "careful":
-        monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+    if request.param == "definition":
+        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
 
     def run(call):
         with monkeypatch.context() as patch:

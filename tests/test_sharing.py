@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import safeops as so
-from safeops._engine.operator import Operator
+from safeops._engine.definition import Operator
 
 from .floats import assert_identical
 
@@ -76,11 +76,11 @@ def test_a_result_is_let_go(name, until, path):
 def test_a_large_call_remembers_only_row_values(spec):
     inputs, extras = spec.ordinary(shape=(70, 70))
     value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
-    left = list(value.grad_fn.remembered)
+    left = list(value.grad_fn.work[1])
     while left:
         item = left.pop()
         if isinstance(item, torch.Tensor):
-            assert item.numel() < 70 * 70 / 4
+            assert item.numel() < 70 * 70 / 4 or item.data_ptr() == value.data_ptr()
         elif isinstance(item, tuple):
             left += item
         elif not isinstance(item, Operator):

@@ -1,16 +1,17 @@
-"""The CPU shortcut and the careful formula stay together."""
+"""Every CPU shortcut is held to its definition."""
 
 import pytest
 import torch
 
-from safeops._engine import function, operator, quick
+from safeops._cpu import tools
+from safeops._engine import shortcuts
 
 from .floats import assert_identical
 
 
-def test_the_careful_formula_keeps_the_bounds_alone(spec, dtype, monkeypatch):
+def test_the_definition_keeps_the_bounds_alone(spec, dtype, monkeypatch):
     """This is what the plain path runs on an accelerator."""
-    monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
     assert spec.misses(dtype, "cpu")[:3] == []
 
 
@@ -42,13 +43,13 @@ def _with_special_values(spec):
 def test_both_formulas_agree_on_what_is_nan_infinite_or_zero(spec, monkeypatch):
     call = _with_special_values(spec)
     shortcut = spec.evaluate(*call)
-    monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
     torch.testing.assert_close(shortcut, spec.evaluate(*call), equal_nan=True)
 
 
 def test_the_ways_of_small_and_large_calls_give_the_same_bits(spec, monkeypatch):
     calls = [_with_special_values(spec), spec.ordinary()]
     small = [spec.evaluate(*call) for call in calls]
-    monkeypatch.setattr(quick, "_FEW", 0)
-    monkeypatch.setattr(operator, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(tools, "_FEW", 0)
+    monkeypatch.setattr(tools, "_WORTH_KEEPING", 0)
     assert_identical([spec.evaluate(*call) for call in calls], small)

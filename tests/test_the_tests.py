@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from safeops._engine import function
+from safeops._engine import shortcuts
 from safeops._ops.roots import SafeSqrt
 from safeops._ops.sigmoids import StableSigmoid
 
@@ -12,8 +12,8 @@ from .specs import BY_ID
 
 
 @pytest.fixture(autouse=True)
-def _careful_formulas(monkeypatch):
-    monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+def _without_shortcuts(monkeypatch):
+    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
 
 
 def assert_turns_red(test, name, monkeypatch, *damage):
@@ -25,21 +25,21 @@ def assert_turns_red(test, name, monkeypatch, *damage):
 
 
 def test_a_broken_edge(monkeypatch):
-    damage = SafeSqrt, "flat", lambda self, wrt, x: x < 0
+    damage = SafeSqrt, "flat", lambda self, call, wrt, x: x < 0
     assert_turns_red(test_3_edges.test_value_and_gradient, "safe_sqrt", monkeypatch, *damage)
 
 
 def test_a_missing_domain_check(monkeypatch):
-    damage = SafeSqrt, "value", lambda self, x: x.sqrt()
+    damage = SafeSqrt, "value", lambda self, call, x: x.sqrt()
     assert_turns_red(test_2_finite.test_finite_in_finite_out, "safe_sqrt", monkeypatch, *damage)
 
 
 @pytest.mark.parametrize(
     "gradient",
     [
-        lambda self, wrt, grad, x: grad * x.sigmoid() * (1 - x.sigmoid()),
-        lambda self, wrt, grad, x, right=StableSigmoid.gradient: (
-            right(self, wrt, grad, x) * 1.000002
+        lambda self, call, wrt, grad, x: grad * x.sigmoid() * (1 - x.sigmoid()),
+        lambda self, call, wrt, grad, x, right=StableSigmoid.gradient: (
+            right(self, call, wrt, grad, x) * 1.000002
         ),
     ],
     ids=["loses the tail", "off by 20 ULP"],

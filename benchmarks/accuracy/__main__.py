@@ -14,11 +14,12 @@ import sys
 import numpy as np
 import torch
 
+from tests.accuracy import elementwise, points
 from tests.floats import DTYPES
 from tests.specs import BY_ID, SPECS
 
 from .. import harness
-from . import elementwise, points, reductions, tables
+from . import reductions, tables
 
 FULL_BY_DEFAULT = ("safe_sqrt", "safe_log", "stable_sigmoid", "log1mexp")
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}

@@ -7,8 +7,7 @@ import mpmath as mp
 import numpy as np
 
 import safeops as so
-
-from .elementwise import Tally
+from tests.accuracy.elementwise import Tally
 
 
 def measure(spec, dtype):

@@ -136,6 +136,25 @@ def dims(function: str, dim: Any, rank: int) -> tuple[int, ...]:
     return tuple(sorted(axes)) if rank else ()
 
 
+def one_axis(function: str, dim: Any, rank: int) -> tuple[int, ...]:
+    """`dims` for an operator that works along a single axis."""
+    return dims(function, integer(function, "dim", dim), rank)
+
+
+def converted(function: str, input: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """torch's `dtype` argument, which casts the input first."""
+    if dtype is None:
+        return input
+    tensor(function, "input", input)
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
+        got = dtype if isinstance(dtype, torch.dtype) else describe(dtype)
+        raise TypeError(
+            f"{function}: dtype must be torch.float16, bfloat16, float32, float64 or None, "
+            f"got {got}. Pass one of these."
+        )
+    return input.to(dtype)
+
+
 def mask(function: str, value: Any, shape: Sequence[int], *, weights: bool) -> Tensor | None:
     """A mask for `shape`, as bools or, where `weights` are allowed, as floats."""
     if value is None:

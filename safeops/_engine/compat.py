@@ -44,6 +44,10 @@ _ordinary_key_sets: set[int] = set()
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
+def forward_mode_is_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def is_differentiated() -> bool:
     """Whether the ops now running may be differentiated, in reverse or in forward mode."""
     return torch.is_grad_enabled() or forward_ad._current_level >= 0
@@ -106,6 +110,11 @@ def wraps_tensors(x: Tensor | None) -> bool:
     return hasattr(x, "__tensor_flatten__")
 
 
+def is_distributed(x: Tensor) -> bool:
+    """Whether x is a DTensor, without importing that."""
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
+
+
 def as_no_view(x: Tensor) -> Tensor:
     """A subclass's ops return views, and a Function's result that is one can't change in place."""
     if type(x) is Tensor or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -134,9 +143,9 @@ def is_capturing_cuda_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` less its Python preamble, which only `torch.func` needs."""
-    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 

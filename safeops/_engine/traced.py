@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import call
-from .operator import DEFINITIONS
+from . import function, promotion
+from .definition import DEFINITIONS
 
 
 @torch.compiler.allow_in_graph
@@ -23,6 +23,7 @@ def run(
     dims: tuple[int, ...],
     keepdim: bool,
     group: str | None,
+    segments: int | None,
 ) -> Tensor:
     op = DEFINITIONS[definition](*options)
-    return call.run(op, *operands, dims=tuple(dims), keepdim=keepdim, group=group)
+    return function.apply(*promotion.prepare(op, operands, tuple(dims), keepdim, group, segments))

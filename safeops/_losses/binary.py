@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_finite, magnitude
-from .._engine.dtypes import SMALLEST_NORMAL, cast, widen, widen_always
-from .._engine.primitives import log1p_of_fraction, tanh
-from .._engine.quick import distrust_below, number, where_positive
+from .._engine.arithmetic import clamp_finite, is_finite
+from .._engine.dtypes import SMALLEST_NORMAL, cast, widen_always
+from .._numerics.elementary import log1p_of_fraction, magnitude, tanh
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-# Up to this power, float32 keeps the focal factor within the bound.
-_MILD_GAMMA = 3
 # Below this, log1p(t) is t in any float type.
 _LINEAR_BELOW = 1e-20
 
@@ -51,18 +48,8 @@ def _signed(x: Tensor, slope: Tensor) -> Tensor:
     return torch.where(x < 0, -slope, slope)
 
 
-def _quick_entropy(x: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """`positive * softplus(-x) + negative * softplus(x)`."""
-    bend = torch.nn.functional.softplus(x.copysign(number(-1, x)))
-    above = x.relu()
-    below = torch.sub(above, x).add_(bend)
-    return above.add_(bend).mul_(negative).addcmul_(below, positive)
-
-
 class BinaryCrossEntropyWithLogits(PointwiseLoss):
     """The inputs are the logit, the target, `weight` and `pos_weight`."""
-
-    is_bulky = True
 
     def positive(self, y: Tensor, pos_weight: Tensor | None) -> Tensor:
         return y if pos_weight is None else clamp_finite(y * pos_weight)
@@ -110,38 +97,8 @@ class BinaryCrossEntropyWithLogits(PointwiseLoss):
         bend = log1p_of_fraction((-magnitude(x)).exp())
         return clamp_finite((pos_weight - 1) * bend - torch.where(x < 0, pos_weight * x, x))
 
-    def quick_term(
-        self, x: Tensor, y: Tensor, scale: Tensor | None, pos_weight: Tensor | None
-    ) -> Tensor:
-        result = _quick_entropy(x, y if pos_weight is None else y * pos_weight, number(1, y) - y)
-        if scale is None and pos_weight is None:
-            return result
-        # A weight would magnify what a term has lost to underflow.
-        distrust_below(result, x.abs().neg_().exp_())
-        return result if scale is None else result.mul_(scale)
-
-    def quick_term_gradient(
-        self,
-        wrt: int,
-        grad: Tensor,
-        x: Tensor,
-        y: Tensor,
-        scale: Tensor | None,
-        pos_weight: Tensor | None,
-    ) -> Tensor | None:
-        if scale is not None:
-            grad = grad * scale
-        if wrt == 1:
-            return (x * grad).neg_() if pos_weight is None else None
-        yes, no = x.sigmoid(), x.neg().sigmoid_()
-        positive = y if pos_weight is None else y * pos_weight
-        slope = (yes * (number(1, y) - y)).addcmul_(no, positive, value=-1)
-        return distrust_below(slope.mul_(grad), yes.mul_(no))
-
 
 class SigmoidFocalLoss(PointwiseLoss):
-    is_bulky = True
-
     alpha: float | None
     gamma: float
     #: Whether gamma is 2, which needs neither `pow` nor float64.
@@ -213,43 +170,6 @@ class SigmoidFocalLoss(PointwiseLoss):
 
     def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
         return (y < 0) | (y > 1)
-
-    def quick_term_shared(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
-        """Both probabilities, both targets, the entropy, the error, its power, and the balance."""
-        if self.gamma > _MILD_GAMMA:
-            x, y = widen(x), widen(y)
-        positive = y.clamp(0, 1)
-        negative, yes, no = number(1, y) - positive, x.sigmoid(), x.neg().sigmoid_()
-        error = (yes * negative).addcmul_(no, positive)
-        entropy, balance = _quick_entropy(x, positive, negative), None
-        if self.alpha is not None:
-            balance = (positive * number(self.alpha, y)).add_(negative, alpha=1 - self.alpha)
-        return yes, no, positive, negative, entropy, error, error.pow(self.gamma), balance
-
-    def quick_term(self, x: Tensor, y: Tensor, *shared: Any) -> Tensor:
-        *_, entropy, _, focus, balance = shared
-        return cast(
-            entropy * focus if balance is None else (focus * balance).mul_(entropy), x.dtype
-        )
-
-    def quick_term_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        x, y, yes, no, positive, negative, entropy, error, focus, balance = operands
-        spread, ratio = yes * no, entropy / error
-        if wrt == 0:
-            slope = (yes * negative).addcmul_(no, positive, value=-1)
-            slope.addcmul_(ratio.mul_(spread), negative - positive, value=self.gamma)
-        else:
-            slope = (
-                ratio.mul_((x * number(0.5, x)).tanh_()).mul_(number(-self.gamma, ratio)).sub_(x)
-            )
-        if self.alpha is not None:
-            slope.mul_(balance)
-            if wrt == 1:
-                slope.add_(entropy, alpha=2 * self.alpha - 1)
-        if wrt == 1 and not torch.equal(positive, y):
-            slope = where_positive(1 - (positive - y).abs_().sign_(), slope)
-        distrust_below(slope, torch.minimum(spread, focus, out=spread))
-        return cast(slope.mul_(focus * grad), x.dtype)
 
 
 def _factor(name: str, argument: str, value: Any, input: Tensor) -> Tensor | None:

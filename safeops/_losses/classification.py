@@ -2,33 +2,63 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.aggregate import kept
-from .._engine.arithmetic import freeze, is_finite, is_infinite, saturate
-from .._engine.call import run
+from .._engine import check, compat
+from .._engine.arithmetic import divided_sum, freeze, is_finite, is_infinite, saturate
+from .._engine.call import Call
+from .._engine.definition import Operands, Operator
 from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
-from .._engine.operator import Operands, Operator, divided_sum
-from .._ops.distribution import Distribution, scaled_product
-from .._ops.rows import Rows, is_distributed
-from .pointwise import REDUCTIONS
+from .._engine.entry import run
+from .._numerics.distribution import Distribution, scaled_product
+from .._numerics.rows import Rows, kept
+from .pointwise import check_reduction
+
+_OPERANDS = 5
 
 
 class Batch(NamedTuple):
     """A call's operands. Those with a value per row or per class have size 1 on the other axes."""
 
+    call: Call
+    ignore_index: int
     logits: Tensor
     target: Tensor
     #: 0, 1, ... along the class axis. In a kernel, only this tells which axis that is.
     classes: Tensor
     class_weights: Tensor | None
     mask: Tensor | None
+
+    def class_dims(self) -> tuple[int, ...]:
+        return tuple([axis for axis in self.call.axes if self.classes.shape[axis] != 1])
+
+    def rows(self) -> Rows:
+        """The classes of each row, which never span ranks."""
+        return Rows(self.call._replace(dims=self.class_dims(), group=None), None)
+
+    def softmax(self, statistics: Sequence[Tensor] = ()) -> Distribution:
+        return Distribution(self.rows(), self.logits, statistics)
+
+    def at_target(self, values: Tensor) -> Tensor:
+        """Each row's entry of `values` for its target class."""
+        values, dims = values.expand_as(self.logits), self.class_dims()
+        if not dims:
+            return values
+        if values.shape[dims[0]] == 0 or compat.is_distributed(values):
+            return torch.where(self.is_target(), values, 0).sum(dims, keepdim=True)
+        return values.gather(dims[0], torch.where(self.counts(), self.target, 0))
+
+    def counts(self) -> Tensor:
+        """Which rows are neither ignored nor masked out."""
+        counts = self.target != self.ignore_index
+        return counts if self.mask is None else counts & kept(self.mask)
+
+    def is_target(self) -> Tensor:
+        return self.classes == self.target.to(self.classes.dtype)
 
 
 class ClassLoss(Operator):
@@ -40,61 +70,31 @@ class ClassLoss(Operator):
     ignore_index: int
 
     #: (batch, softmax, share): statistics beyond those, which begin with the softmax's summary.
-    row_statistics: ClassVar[Callable[..., tuple[Tensor, ...]]]
+    row_statistics: ClassVar[Callable[..., Sequence[Tensor]]]
     #: (scale, batch, statistics): each row's loss times `scale`, in the widest float.
     row_loss: ClassVar[Callable[..., Tensor]]
     #: (wrt, grad, batch, share, statistics): `gradient`, with one `grad` for each row.
     row_gradient: ClassVar[Callable[..., Tensor]]
 
-    def class_rows(self, batch: Batch) -> Rows:
-        """The classes of each row, which never span ranks."""
-        local = Operator()
-        sizes = batch.classes.shape
-        local.dims = tuple([axis for axis in self.axes if sizes[axis] != 1])
-        local.group = None
-        return Rows(local, None)
-
-    def distribution(self, batch: Batch, statistics: tuple[Tensor, ...] = ()) -> Distribution:
-        return Distribution(self.class_rows(batch), batch.logits, statistics)
-
-    def at_target(self, batch: Batch, values: Tensor) -> Tensor:
-        """Each row's entry of `values` for its target class."""
-        values = values.expand_as(batch.logits)
-        dims = self.class_rows(batch).op.dims
-        if not dims:
-            return values
-        if values.shape[dims[0]] == 0 or is_distributed(values):
-            return torch.where(self.is_target(batch), values, 0).sum(dims, keepdim=True)
-        return values.gather(dims[0], self.target_class(batch))
-
-    def counts(self, batch: Batch) -> Tensor:
-        """Which rows are neither ignored nor masked out."""
-        counts = batch.target != self.ignore_index
-        return counts if batch.mask is None else counts & kept(batch.mask)
-
-    def target_class(self, batch: Batch) -> Tensor:
-        """The targets, with class 0 in rows that don't count."""
-        return torch.where(self.counts(batch), batch.target, 0)
-
-    def is_target(self, batch: Batch) -> Tensor:
-        return batch.classes == batch.target.to(batch.classes.dtype)
+    def batch(self, call: Call, operands: Operands) -> Batch:
+        return Batch(call, self.ignore_index, *operands[:_OPERANDS])
 
     def row_weights(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """What multiplies each row's loss, and what the row adds to a mean's denominator."""
         weights = torch.where(batch.target != self.ignore_index, self.mask_weights(batch), 0)
         if batch.class_weights is None:
             return weights, weights
-        return weights, weights * self.at_target(batch, batch.class_weights)
+        return weights, weights * batch.at_target(batch.class_weights)
 
     def mask_weights(self, batch: Batch) -> Tensor:
         """The mask in the widest float, with a value for each row."""
-        x, dims = batch.logits, self.class_rows(batch).op.dims
+        x, dims = batch.logits, batch.class_dims()
         shape = [1 if axis in dims else size for axis, size in enumerate(x.shape, -x.ndim)]
         if batch.mask is None:
             return x.new_ones(shape, dtype=wide_dtype(x))
         weights = widen(cast(batch.mask, x.dtype)).clamp_min(0).expand(shape)
         if self.mean and batch.mask.is_floating_point() and not has_headroom(x):
-            heaviest = self.amax(weights)
+            heaviest = batch.call.amax(weights)
             return weights / torch.where(heaviest == 0, 1, heaviest)
         return weights
 
@@ -102,53 +102,50 @@ class ClassLoss(Operator):
         weights, counts = self.row_weights(batch)
         if not self.mean:
             return weights.new_ones((1,) * weights.ndim), weights
-        total = self.sum(counts) if self.whole is None else self.whole
+        total = batch.call.sum(counts) if batch.call.whole is None else batch.call.whole
         return total, torch.where(total == 0, 0, weights / total)
 
-    def denominator(self, *operands: Any) -> Tensor | None:
-        return self.sum(self.row_weights(Batch(*operands))[1]) if self.mean else None
+    def denominator(self, call: Call, *operands: Any) -> Tensor | None:
+        return call.sum(self.row_weights(self.batch(call, operands))[1]) if self.mean else None
 
-    def divisible_axes(self, operands: Operands) -> list[int]:
-        classes = self.class_rows(Batch(*operands)).op.dims
+    def divisible_axes(self, call: Call, *operands: Any) -> list[int]:
+        classes = self.batch(call, operands).class_dims()
         return [axis for axis in range(-operands[0].ndim, 0) if axis not in classes]
 
-    def objections(self, operands: Operands) -> list[tuple[Tensor, str]]:
-        batch, found = Batch(*operands), super().objections(operands)
+    def objections(self, call: Call, *operands: Any) -> list[tuple[Tensor, str]]:
+        batch = self.batch(call, operands)
         if "target" in self.arguments:
-            return found
-        count = math.prod([batch.logits.shape[dim] for dim in self.class_rows(batch).op.dims])
-        stray = self.counts(batch) & ((batch.target < 0) | (batch.target >= count))
-        return [*found, (stray, "target must be a class from 0 to C - 1, or ignore_index.")]
+            return []
+        count = batch.rows().call.size(batch.logits)
+        stray = batch.counts() & ((batch.target < 0) | (batch.target >= count))
+        return [(stray, "target must be a class from 0 to C - 1, or ignore_index.")]
 
-    def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
-        batch = Batch(*operands)
+    def statistics(self, call: Call, *operands: Any) -> tuple[Tensor, ...]:
+        batch = self.batch(call, operands)
         total, share = self.shares(batch)
-        return total, share, *self.row_statistics(batch, self.distribution(batch), share)
+        return total, share, *self.row_statistics(batch, batch.softmax(), share)
 
-    def value(self, *operands: Any) -> Tensor:
-        batch, _, share, statistics = _unpack(operands)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        batch, (_, share, *statistics) = self.batch(call, operands), operands[_OPERANDS:]
 
         def add_up(scale: float) -> Tensor:
             loss = self.row_loss(scale, batch, statistics)
-            return self.sum(scaled_product(share, loss, scale, is_infinite(loss)))
+            return call.sum(scaled_product(share, loss, scale, is_infinite(loss)))
 
         return divided_sum(add_up, None, like=batch.logits)
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        batch, _, share, statistics = _unpack(operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        batch, (_, share, *statistics) = self.batch(call, operands), operands[_OPERANDS:]
         grad = freeze(grad.expand_as(share), share == 0)
         return self.row_gradient(wrt, grad, batch, share, statistics)
 
-    def flat(self, wrt: int, *operands: Any) -> Tensor:
-        return _unpack(operands)[2] == 0
+    def flat(self, call: Call, wrt: int, *operands: Any) -> Tensor:
+        _, share, *_ = operands[_OPERANDS:]
+        return share == 0
 
-    def outside(self, *operands: Any) -> Tensor:
-        return _unpack(operands)[1] == 0
-
-
-def _unpack(operands: tuple[Any, ...]) -> tuple[Batch, Tensor, Tensor, tuple[Tensor, ...]]:
-    size = len(Batch._fields)
-    return Batch(*operands[:size]), operands[size], operands[size + 1], operands[size + 2 :]
+    def outside(self, call: Call, *operands: Any) -> Tensor:
+        total, *_ = operands[_OPERANDS:]
+        return total == 0
 
 
 def row_factor(grad: Tensor, factor: Tensor) -> Tensor:
@@ -178,9 +175,7 @@ def run_class_loss(
     """Checks the arguments, lines them up with the logits, and runs the loss."""
     name = op.name
     axis = class_axis(name, input)
-    check.choice(name, "reduction", reduction, REDUCTIONS)
-    if group is not None and reduction != "mean":
-        raise ValueError(f"{name}: group needs reduction='mean', got {reduction!r}. Drop group.")
+    group = check_reduction(name, reduction, group)
     rows = (*input.shape[:axis], *input.shape[axis + 1 :])
     per_class = [size if i == axis else 1 for i, size in enumerate(input.shape)]
 
@@ -197,13 +192,13 @@ def run_class_loss(
         weight,
         mask.unsqueeze(axis) if mask is not None and mask.ndim else mask,
         dims=(axis - input.ndim,) if reduction == "none" else tuple(range(-input.ndim, 0)),
-        group=check.group(name, group),
+        group=group,
     )
 
 
 def _class_numbers(input: Tensor, axis: int) -> Tensor:
     # Kernels compare 32-bit integers faster.
-    if not is_distributed(input):
+    if not compat.is_distributed(input):
         return torch.arange(input.shape[axis], dtype=torch.int32, device=input.device)
     return input.new_ones(input.shape[axis], dtype=torch.int32).cumsum(0, dtype=torch.int32) - 1
 

@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .._engine import check, compat
+from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_infinite
-from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
-from .._engine.quick import lowest, where_positive
-from .._ops.distribution import UNDERFLOW, Distribution, scaled_product
-from .._ops.quick_distribution import QuickDistribution
+from .._engine.dtypes import cast, widen
+from .._numerics.distribution import UNDERFLOW, Distribution, scaled_product
 from .classification import Batch, ClassLoss, class_axis, row_factor, run_class_loss
 from .pointwise import Reduction
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-Statistics = tuple[Tensor, ...]
-
-
-class _QuickRows(NamedTuple):
-    dim: int
-    target: Tensor
-    share: Tensor
-    #: The masses with the target's set to 0, the target's, and the sum of the others.
-    masses: Tensor
-    hit: Tensor
-    others: Tensor
+Statistics = Sequence[Tensor]
 
 
 class CrossEntropy(ClassLoss):
@@ -46,7 +34,7 @@ class CrossEntropy(ClassLoss):
         return counts, counts
 
     def row_statistics(self, batch: Batch, softmax: Distribution, share: Tensor) -> Statistics:
-        chosen, summary = self.at_target(batch, batch.logits), softmax.summary
+        chosen, summary = batch.at_target(batch.logits), softmax.summary
         log_total = softmax.log_total()
         others = summary.top - softmax.mass(chosen) + summary.rest
         miss = torch.where(softmax.is_empty(), 1, others / softmax.total())
@@ -55,72 +43,17 @@ class CrossEntropy(ClassLoss):
 
     def row_loss(self, scale: float, batch: Batch, statistics: Statistics) -> Tensor:
         log_total, _, focus, _ = statistics[-4:]
-        chosen = self.at_target(batch, batch.logits)
-        depth = self.distribution(batch, statistics).depth(scale, chosen)
+        chosen = batch.at_target(batch.logits)
+        depth = batch.softmax(statistics).depth(scale, chosen)
         return focus * (depth + log_total * scale)
 
     def row_gradient(
         self, wrt: int, grad: Tensor, batch: Batch, share: Tensor, statistics: Statistics
     ) -> Tensor:
         _, miss, _, slope = statistics[-4:]
-        softmax = self.distribution(batch, statistics)
+        softmax = batch.softmax(statistics)
         others = softmax.mass() * row_factor(grad, slope / softmax.total())
-        return torch.where(self.is_target(batch), row_factor(grad, -slope * miss), others)
-
-    def quick_shared(self, *operands: Any) -> tuple[_QuickRows | None]:
-        batch = Batch(*operands)
-        rows = self.class_rows(batch)
-        if not rows.op.dims:
-            return (None,)
-        (dim,) = rows.op.dims
-        target, share = self._quick_shares(batch, dim)
-        masses = QuickDistribution(rows, batch.logits).masses
-        hit = masses.gather(dim, target)
-        others = masses.scatter_(dim, target, 0).sum(dim, keepdim=True)
-        return (_QuickRows(dim, target, share, masses, widen(hit), widen(others)),)
-
-    def _quick_shares(self, batch: Batch, dim: int) -> tuple[Tensor, Tensor]:
-        """The targets, with class 0 in rows that don't count, and the rows' shares."""
-        target, weights = batch.target, batch.class_weights
-        is_uniform = batch.mask is None and weights is None and self.whole is None
-        if is_uniform and lowest(target) > self.ignore_index:
-            count = math.prod([target.shape[axis] for axis in self.dims]) if self.mean else 1
-            return target, torch.full_like(target, 1 / count, dtype=torch.float64)
-        share = widen(target != self.ignore_index)
-        if batch.mask is not None:
-            share.mul_(batch.mask)
-        target = target * (share != 0)
-        if weights is not None:
-            share.mul_(weights.expand_as(batch.logits).gather(dim, target))
-        if self.mean:
-            total = share.sum(self.dims, keepdim=True) if self.whole is None else self.whole
-            # A total that overflows must not turn the shares into finite zeros.
-            share.div_(total.add(total, alpha=0))
-        return target, share
-
-    def quick_value(self, *operands: Any) -> Tensor | None:
-        if (rows := self.quick_shared(*operands)[0]) is None:
-            return None
-        self.remember(rows, size=rows.masses.numel())
-        terms = where_positive(rows.share.abs(), self.quick_loss(rows).mul_(rows.share))
-        return terms.sum(self.dims, keepdim=True)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        rows: _QuickRows | None = operands[-1]
-        if rows is None:
-            return None
-        total, slope = rows.others + rows.hit, self.quick_slope(rows).mul_(grad)
-        result = rows.masses.div_(cast(total.add_(total, alpha=0), grad.dtype))
-        at_target = cast(rows.others.div_(total).mul_(slope).neg_(), grad.dtype)
-        return result.mul_(cast(slope, grad.dtype)).scatter_(rows.dim, rows.target, at_target)
-
-    def quick_loss(self, rows: _QuickRows) -> Tensor:
-        # A subnormal mass has lost digits.
-        hit = compat.zero_at_or_below(rows.hit, rows.hit, SMALLEST_NORMAL[rows.masses.dtype])
-        return (rows.others / hit).log1p_()
-
-    def quick_slope(self, rows: _QuickRows) -> Tensor:
-        return rows.share
+        return torch.where(batch.is_target(), row_factor(grad, -slope * miss), others)
 
 
 class SoftmaxFocalLoss(CrossEntropy):
@@ -132,31 +65,22 @@ class SoftmaxFocalLoss(CrossEntropy):
         focus = torch.where(certain, torch.zeros_like(miss) ** self.gamma, miss**self.gamma)
         return focus, focus * (1 + self.gamma * (-surprise).exp() * (surprise / miss))
 
-    def quick_loss(self, rows: _QuickRows) -> Tensor:
-        miss = rows.others / (rows.others + rows.hit)
-        return super().quick_loss(rows).mul_(miss.pow_(self.gamma))
-
-    def quick_slope(self, rows: _QuickRows) -> Tensor:
-        miss = rows.others / (rows.others + rows.hit)
-        return self.focus(miss, super().quick_loss(rows))[1].mul_(rows.share)
-
 
 class SmoothedCrossEntropy(ClassLoss):
     """-Σ q log p, where q mixes the target with a uniform distribution and has class weights."""
 
     name = "cross_entropy"
-    is_bulky = True
 
     label_smoothing: float | None
 
     def target_probabilities(self, batch: Batch) -> Tensor:
-        return cast(self.is_target(batch), batch.logits.dtype)
+        return cast(batch.is_target(), batch.logits.dtype)
 
     def demand(self, batch: Batch) -> Tensor:
         """q, which need not sum to 1."""
         q = self.target_probabilities(batch)
         if self.label_smoothing is not None:
-            count = self.class_rows(batch).count(cast(batch.classes, q.dtype))
+            count = batch.rows().count(cast(batch.classes, q.dtype))
             q = q * (1 - self.label_smoothing) + cast(self.label_smoothing / count, q.dtype)
         return q if batch.class_weights is None else clamp_finite(q * batch.class_weights)
 
@@ -164,7 +88,7 @@ class SmoothedCrossEntropy(ClassLoss):
         return *softmax.summary, softmax.log_total()
 
     def row_loss(self, scale: float, batch: Batch, statistics: Statistics) -> Tensor:
-        softmax, q = self.distribution(batch, statistics), self.demand(batch)
+        softmax, q = batch.softmax(statistics), self.demand(batch)
         log_total = statistics[-1] * scale
         infinite = softmax.is_impossible() | is_infinite(q)
         terms = scaled_product(widen(q), softmax.depth(scale) + log_total, scale, infinite)
@@ -174,7 +98,7 @@ class SmoothedCrossEntropy(ClassLoss):
     def row_gradient(
         self, wrt: int, grad: Tensor, batch: Batch, share: Tensor, statistics: Statistics
     ) -> Tensor:
-        softmax = self.distribution(batch, statistics)
+        softmax = batch.softmax(statistics)
         slope = softmax.pull_log_probabilities(-clamp_finite(self.demand(batch)))
         return clamp_finite(slope) * row_factor(grad, share)
 
@@ -197,7 +121,7 @@ class SoftCrossEntropy(SmoothedCrossEntropy):
     ) -> Tensor:
         if wrt == 0:
             return super().row_gradient(wrt, grad, batch, share, statistics)
-        softmax = self.distribution(batch, statistics)
+        softmax = batch.softmax(statistics)
         slope = clamp_finite(softmax.each(statistics[-1]) - softmax.gap())
         if batch.class_weights is not None:
             slope = clamp_finite(slope * batch.class_weights)

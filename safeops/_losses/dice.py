@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,22 +9,19 @@ import torch
 from torch import Tensor
 
 from .._engine import check, collective
-from .._engine.aggregate import kept
-from .._engine.arithmetic import expand_to, product
-from .._engine.call import run
+from .._engine.arithmetic import sum_along
+from .._engine.call import Call
 from .._engine.compat import detach
-from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom, widen
-from .._engine.operator import Operands, Operator, count
-from .._engine.quick import as_gate, distrust_below, is_within, number, where_positive
-from .._ops.lengths import nonzero, quick_share
+from .._engine.definition import Operator
+from .._engine.dtypes import cast, has_headroom, widen
+from .._engine.entry import run
+from .._numerics.lengths import nonzero
+from .._numerics.product import product
+from .._numerics.rows import kept
 from .pointwise import Reduction, check_reduction
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-
-def _sum(x: Tensor, dims: list[int]) -> Tensor:
-    return x.sum(dims, keepdim=True) if dims else x
 
 
 def _as_probability(x: Tensor) -> Tensor:
@@ -37,7 +33,7 @@ def _as_probability(x: Tensor) -> Tensor:
 class DiceLoss(Operator):
     """Two reductions in one operator, so that half types round once.
 
-    The operands are input, target, mask and `regions`, which has one element per Dice score.
+    The operands are input, target, `regions` and mask. `regions` has one element per Dice score.
     Its shape tells a kernel, in which axes merge, the axes of one score from the others.
     """
 
@@ -49,27 +45,21 @@ class DiceLoss(Operator):
     #: Whether a region spans the batch, and so all ranks of `group`.
     pooled: bool
 
-    def weights(self, operands: Operands) -> Tensor | None:
-        return super().weights(operands[:-1])
+    def within(self, call: Call, regions: Tensor) -> list[int]:
+        return [dim for dim in call.dims if regions.shape[dim] == 1]
 
-    def needs_headroom(self, operands: Operands) -> bool:
-        return super().needs_headroom(operands[:-1])
+    def between(self, call: Call, regions: Tensor) -> list[int]:
+        return [dim for dim in call.dims if regions.shape[dim] != 1]
 
-    def within(self, regions: Tensor) -> list[int]:
-        return [dim for dim in self.dims if regions.shape[dim] == 1]
+    def region_sum(self, call: Call, x: Tensor, regions: Tensor) -> Tensor:
+        total = sum_along(widen(x), self.within(call, regions))
+        return collective.sum_across(total, call.group) if call.group and self.pooled else total
 
-    def between(self, regions: Tensor) -> list[int]:
-        return [dim for dim in self.dims if regions.shape[dim] != 1]
+    def overall_sum(self, call: Call, x: Tensor, regions: Tensor) -> Tensor:
+        total = sum_along(x, self.between(call, regions))
+        return collective.sum_across(total, call.group) if call.group and not self.pooled else total
 
-    def region_sum(self, x: Tensor, regions: Tensor) -> Tensor:
-        total = _sum(widen(x), self.within(regions))
-        return collective.sum_across(total, self.group) if self.group and self.pooled else total
-
-    def overall_sum(self, x: Tensor, regions: Tensor) -> Tensor:
-        total = _sum(x, self.between(regions))
-        return collective.sum_across(total, self.group) if self.group and not self.pooled else total
-
-    def unpack(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
+    def unpack(self, call: Call, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
         """The probabilities, with 0 where they are masked out, their weights, and `smooth`."""
         x, y = _as_probability(x), _as_probability(y).expand_as(x)
         if mask is None:
@@ -81,17 +71,17 @@ class DiceLoss(Operator):
         if has_headroom(x):
             return x, y, weights, self.smooth
         # Only weights whose sum could overflow are scaled down.
-        excess = (self.amax(weights.expand_as(x)) * 2.0**-32).clamp_min(1)
+        excess = (call.amax(weights.expand_as(x)) * 2.0**-32).clamp_min(1)
         return x, y, weights / excess, excess.reciprocal() * self.smooth
 
     def statistics(
-        self, x: Tensor, y: Tensor, mask: Tensor | None, regions: Tensor
+        self, call: Call, x: Tensor, y: Tensor, regions: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, ...]:
         """Each region's denominator, its score and its loss; and what their sum is divided by."""
-        x, y, weights, smooth = self.unpack(x, y, mask)
+        x, y, weights, smooth = self.unpack(call, x, y, mask)
 
         def add_up(terms: Tensor) -> Tensor:
-            return self.region_sum(terms if weights is None else terms * weights, regions)
+            return self.region_sum(call, terms if weights is None else terms * weights, regions)
 
         size = add_up(x + y) + smooth
         divisor = nonzero(size)
@@ -101,21 +91,27 @@ class DiceLoss(Operator):
             # The product of two faint probabilities would underflow.
             share = (x if weights is None else x * weights) / divisor
             score = (
-                2 * self.region_sum(share * y, regions) + torch.ones_like(size) * smooth / divisor
+                2 * self.region_sum(call, share * y, regions)
+                + torch.ones_like(size) * smooth / divisor
             )
         # 1 - score, free of cancellation.
         loss = add_up(x * (1 - y) + y * (1 - x)) / divisor
         ones = torch.ones_like(size)
-        return size, score, loss, nonzero(self.overall_sum(ones, regions)) if self.mean else ones
+        return (
+            size,
+            score,
+            loss,
+            nonzero(self.overall_sum(call, ones, regions)) if self.mean else ones,
+        )
 
-    def value(self, *operands: Any) -> Tensor:
-        regions, _, _, loss, number = operands[3:]
-        total = self.overall_sum(loss, regions)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        _, _, regions, _, _, _, loss, number = operands
+        total = self.overall_sum(call, loss, regions)
         return total / number if self.mean else total
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        x, y, weights, _ = self.unpack(*operands[:3])
-        size, score, _, number = operands[4:]
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        x, y, _, mask, size, score, _, number = operands
+        x, y, weights, _ = self.unpack(call, x, y, mask)
         slope = score - 2 * (x if wrt else y)
         if weights is not None:
             slope = slope * weights
@@ -123,8 +119,8 @@ class DiceLoss(Operator):
             return cast(slope * (grad / (number * nonzero(size))), grad.dtype)
         return product(slope / number, grad, over=(nonzero(size),))
 
-    def flat(self, wrt: int, x: Tensor, y: Tensor, mask: Tensor | None, *rest: Tensor) -> Tensor:
-        size, score = rest[1:3]
+    def flat(self, call: Call, wrt: int, x: Tensor, y: Tensor, *rest: Tensor) -> Tensor:
+        _, mask, size, score, *_ = rest
         if wrt:
             beyond = (y < 0) | (y > 1)
         else:
@@ -134,51 +130,10 @@ class DiceLoss(Operator):
         flat = beyond | (size == 0)
         return flat if mask is None else flat | ~kept(mask)
 
-    def count_outside(self, operands: Operands, shape: Sequence[int]) -> Tensor | int:
-        x, y, mask, _, size = operands[:5]
-        outside = (x < 0) | (x > 1) | (y < 0) | (y > 1)
-        return count(outside if mask is None else outside & kept(mask), x.shape) + (size == 0).sum()
-
-    def quick_shared(
-        self, x: Tensor, y: Tensor, mask: Tensor | None, regions: Tensor
-    ) -> tuple[Any, ...]:
-        """The probabilities that count, and the denominators; None unless all is ordinary."""
-        y = expand_to(y, x)
-        if mask is not None:
-            if mask.is_floating_point():
-                return (None,)
-            mask = as_gate(mask, x)
-            x, y = where_positive(mask, x), where_positive(mask, y)
-        if not (is_within(x, 0, 1) and is_within(y, 0, 1)):
-            return (None,)
-        within = self.within(regions)
-        size = (_sum(x, within) + _sum(y, within)).add_(number(self.smooth, x))
-        # Products that underflow are then lost in the rounding.
-        distrust_below(size, size, math.sqrt(SMALLEST_NORMAL[x.dtype]) ** 0.25)
-        return ((x, y, mask, size),)
-
-    def quick_value(self, *operands: Any) -> Tensor | None:
-        (shared,), regions = self.quick_shared(*operands), operands[3]
-        if shared is None:
-            return None
-        x, y, _, size = shared
-        self.remember(shared, size=x.numel())
-        one = number(1, x)
-        loss = _sum((one - y).mul_(x).addcmul_(one - x, y), self.within(regions)).div_(size)
-        total = _sum(loss, self.between(regions))
-        return total.div_(number(loss.numel() // total.numel(), x)) if self.mean else total
-
-    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        regions, shared = operands[3:]
-        if shared is None:
-            return None
-        x, y, mask, size = shared
-        overlap = _sum(x * y, self.within(regions))
-        score = number(self.smooth, x).add(overlap, alpha=2).div_(size)
-        count = number(size.numel() // grad.numel(), x)
-        share = quick_share(grad, size * count if self.mean else size)
-        result = torch.sub(score, x if wrt else y, alpha=2).mul_(share)
-        return result if mask is None else where_positive(mask, result)
+    def outside(self, call: Call, x: Tensor, y: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        _, mask, size, *_ = rest
+        beyond = (x < 0) | (x > 1) | (y < 0) | (y > 1)
+        return size == 0, beyond if mask is None else beyond & kept(mask)
 
 
 def dice_loss(
@@ -229,8 +184,8 @@ def dice_loss(
         DiceLoss(smooth, reduction == "mean", pooled),
         input,
         target,
+        input.new_zeros((), dtype=torch.int32).expand(shape),
         check.mask(name, mask, input.shape, weights=True),
-        input.new_zeros((), dtype=torch.float32).expand(shape),
         dims=dims if reduction == "none" else axes,
         group=group_name,
     )

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, expand_to, is_infinite, product
-from .._engine.dtypes import SMALLEST, cast, has_headroom, widen
-from .._engine.operator import Operands
-from .._engine.quick import number, where_positive
+from .._engine.arithmetic import clamp_finite, is_infinite
+from .._engine.call import Call
+from .._engine.dtypes import cast, has_headroom, widen
+from .._numerics.product import product
 from .pointwise import PointwiseLoss, check_reduction, floored, run_loss
 
 if TYPE_CHECKING:
@@ -23,24 +23,22 @@ KL_MEANS = ("mean", "batchmean")
 
 
 class KlDiv(PointwiseLoss):
-    is_bulky = True
-
     log_target: bool
     #: For "batchmean", how many terms make one sample.
     sample_size: float | None
 
-    def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
+    def statistics(self, call: Call, *operands: Any) -> tuple[Tensor, ...]:
         if self.sample_size is None:
-            return super().statistics(*operands)
-        if self.group is None:
-            return (super().statistics(*operands)[0] / self.sample_size,)
+            return super().statistics(call, *operands)
+        if call.group is None:
+            return (super().statistics(call, *operands)[0] / self.sample_size,)
         # Each rank's samples may have another length.
         x, mask = operands[0], operands[-1]
-        return (self.sum(self._weights(x, mask).expand_as(x) / self.sample_size),)
+        return (call.sum(self.weights(call, x, mask).expand_as(x) / self.sample_size),)
 
-    def needs_headroom(self, operands: Operands) -> bool:
+    def needs_headroom(self) -> bool:
         # A float32 logarithm would drown the small `log_ratio` of a good prediction.
-        return not self.log_target or super().needs_headroom(operands)
+        return not self.log_target
 
     def impossible(self, y: Tensor) -> Tensor:
         return y == -math.inf if self.log_target else y <= 0
@@ -80,40 +78,6 @@ class KlDiv(PointwiseLoss):
 
     def term_outside(self, x: Tensor, y: Tensor) -> Tensor | None:
         return None if self.log_target else y < 0
-
-    def quick_value(self, *operands: Any) -> Tensor | None:
-        result = super().quick_value(*operands)
-        return (
-            result
-            if result is None or not self.sample_size
-            else result.mul_(number(self.sample_size, result))
-        )
-
-    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        grad = grad * number(self.sample_size, grad) if self.sample_size else grad
-        return super().quick_gradient(wrt, grad, *operands)
-
-    def quick_log_ratio(self, x: Tensor, y: Tensor) -> Tensor:
-        """In the widest float, for a target of probabilities."""
-        return widen(expand_to(y, x).clamp_min(SMALLEST[y.dtype])).log_().sub_(x)
-
-    def quick_times_target(self, y: Tensor, factor: Tensor) -> Tensor:
-        if not self.log_target:
-            return factor * y.relu()
-        root = (y * 0.5).exp_()
-        return (factor * root).mul_(root)
-
-    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        ratio = y - x if self.log_target else cast(self.quick_log_ratio(x, y), x.dtype)
-        return self.quick_times_target(y, ratio)
-
-    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
-        if wrt == 0:
-            return self.quick_times_target(y, -grad)
-        if self.log_target:
-            return None
-        ratio = self.quick_log_ratio(x, y)
-        return where_positive(y, cast(ratio.add_(number(1, ratio)), x.dtype).mul_(grad))
 
 
 def kl_div(

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.aggregate import Aggregate
 from .._engine.arithmetic import is_finite
-from .._engine.call import run
 from .._engine.dtypes import LARGEST, has_headroom
+from .._engine.entry import run
+from .._numerics.aggregate import Aggregate
 
 Reduction = Literal["mean", "sum", "none"]
-REDUCTIONS = ("mean", "sum", "none")
 
 
 class PointwiseLoss(Aggregate):

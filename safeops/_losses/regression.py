@@ -10,9 +10,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_infinite, is_nan
 from .._engine.dtypes import has_headroom, widen
-from .._engine.primitives import tanh
-from .._engine.quick import number
-from .._ops.hyperbolic import Logcosh
+from .._numerics.elementary import log_cosh, tanh
 from .pointwise import PointwiseLoss, Reduction, run_loss
 
 if TYPE_CHECKING:
@@ -20,8 +18,6 @@ if TYPE_CHECKING:
 
 # Outside these, logcosh(d) is d**2 / 2 or abs(d) to the last bit of any float type.
 _QUADRATIC_BELOW, _LINEAR_ABOVE = 1e-9, 1e18
-# From here on its slope is 1 in any float type.
-_STRAIGHT_FROM = 20
 
 
 def _times_gap(factor: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -33,63 +29,34 @@ def _times_gap(factor: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return factor * (x * half - y * half) / half
 
 
-class DifferenceLoss(PointwiseLoss):
-    """A loss whose two gradients differ only in sign."""
-
-    antisymmetric = True
-
-    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def quick_slope(self, gap: Tensor) -> Tensor:
-        """The derivative by `gap`, which it may overwrite."""
-        raise NotImplementedError
-
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        result = self.input_gradient(grad, x, y)
-        return -result if wrt else result
-
-    def quick_term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return self.quick_slope(y - x if wrt else x - y).mul_(grad)
+def _by(wrt: int, gradient: Tensor) -> Tensor:
+    """The input's gradient, as that of input `wrt`."""
+    return -gradient if wrt else gradient
 
 
-class MseLoss(DifferenceLoss):
+class MseLoss(PointwiseLoss):
     def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return _times_gap(_times_gap(weight, x, y), x, y)
 
-    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         overflows = is_infinite(x - y)
         gap = torch.where(overflows, clamp_finite(x * 0.5 - y * 0.5), x - y)
-        return grad * gap * torch.where(overflows, 4, 2 * torch.ones_like(gap))
-
-    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        gap = x - y
-        return gap.mul_(gap)
-
-    def quick_slope(self, gap: Tensor) -> Tensor:
-        return gap.add_(gap)
+        return _by(wrt, grad * gap * torch.where(overflows, 4, 2 * torch.ones_like(gap)))
 
 
-class L1Loss(DifferenceLoss):
+class L1Loss(PointwiseLoss):
     def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return _times_gap(weight, x, y).abs()
 
-    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         gap = x - y
-        return grad * torch.where(is_nan(gap), gap, gap.sign())
+        return _by(wrt, grad * torch.where(is_nan(gap), gap, gap.sign()))
 
     def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
         return x - y == 0
 
-    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        return (x - y).abs_()
 
-    def quick_slope(self, gap: Tensor) -> Tensor:
-        # `sign` drops a NaN, which adding 0 times the gap brings back.
-        return gap.sign().add_(gap, alpha=0)
-
-
-class HuberLoss(DifferenceLoss):
+class HuberLoss(PointwiseLoss):
     delta: float
 
     def capped(self, x: Tensor, y: Tensor) -> Tensor:
@@ -100,40 +67,21 @@ class HuberLoss(DifferenceLoss):
         capped = self.capped(x, y)
         return weight * capped * (x * 0.5 - y * 0.5 - capped * 0.25) * 2
 
-    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return grad * self.capped(x, y)
-
-    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        gap = x - y
-        capped = gap.clamp(-self.delta, self.delta)
-        return gap.sub_(capped, alpha=0.5).mul_(capped)
-
-    def quick_slope(self, gap: Tensor) -> Tensor:
-        return gap.clamp_(-self.delta, self.delta)
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return _by(wrt, grad * self.capped(x, y))
 
 
-class LogcoshLoss(DifferenceLoss):
+class LogcoshLoss(PointwiseLoss):
     def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         size = (x - y).abs()
         # Two factors, neither of which underflows or overflows with the difference.
         small, large = size < _QUADRATIC_BELOW, size > _LINEAR_ABOVE
-        first = torch.where(large, (x * 0.5 - y * 0.5).abs(), Logcosh().value(size))
+        first = torch.where(large, (x * 0.5 - y * 0.5).abs(), log_cosh(size))
         second = torch.where(large, 2, torch.where(small, size * 0.5, 1))
         return weight * torch.where(small, size, first) * second
 
-    def input_gradient(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return grad * tanh(x - y)
-
-    def quick_term(self, x: Tensor, y: Tensor) -> Tensor:
-        size = (x - y).abs_()
-        curved = size.clamp_max(_STRAIGHT_FROM)
-        straight, grown = size.sub_(curved), curved.expm1_()
-        # cosh(d) - 1, free of cancellation.
-        excess = grown.div(grown + number(1, x)).mul_(grown).mul_(number(0.5, x))
-        return excess.log1p_().add_(straight)
-
-    def quick_slope(self, gap: Tensor) -> Tensor:
-        return gap.tanh_()
+    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return _by(wrt, grad * tanh(x - y))
 
 
 def mse_loss(

@@ -9,38 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import check, compat
-from .._engine.arithmetic import clamp_finite, expand_to, is_nan
-from .._engine.call import run
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.primitives import polynomial
-from .._engine.quick import (
-    as_gate,
-    banned,
-    distrust_below,
-    lowest,
-    number,
-    quick_exp_,
-    where_positive,
-)
-from .._ops.distribution import (
+from .._engine import check
+from .._engine.arithmetic import clamp_finite, is_nan
+from .._engine.call import Call
+from .._engine.dtypes import cast, has_headroom
+from .._engine.entry import run, run_masked
+from .._numerics.distribution import (
     SUMMARY_SIZE,
     UNDERFLOW,
     Distribution,
+    LogSpaceOperator,
     bounded,
+    softmax_of,
 )
-from .._ops.quick_distribution import QuickDistribution
-from .._ops.rows import RowOperator, run_masked
-from .._ops.softmax import LogSpaceOperator
+from .._numerics.elementary import Series
+from .._numerics.rows import RowOperator, rows_of
 
-# A float64 sum of q log(q/p) that is smaller has fewer digits left than float32 holds.
-_TRUSTED_FROM = 1e-8
 _SERIES_BELOW = 0.5
-# Taylor coefficients of (exp(-u) - 1 + u) / u**2, as many as that range needs.
-_SERIES = {
-    dtype: [(-1) ** n / math.factorial(n) for n in range(2, last + 1)]
-    for dtype, last in ((torch.float32, 8), (torch.float64, 14))
-}
+# (exp(-u) - 1 + u) / u**2 in that range.
+_remainder = Series(lambda k: (-1) ** k / math.factorial(k + 2), 7, 13)
 
 
 class SoftmaxEntropy(LogSpaceOperator):
@@ -48,32 +35,18 @@ class SoftmaxEntropy(LogSpaceOperator):
 
     is_loss = True
 
-    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        softmax = self.distribution(x, mask)
+    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        softmax = softmax_of(call, x, mask)
         gaps = softmax.rows.sum(softmax.mass() * softmax.gap().clamp_min(-UNDERFLOW))
         return *softmax.summary, gaps / softmax.total()
 
-    def value(self, *operands: Any) -> Tensor:
-        return self.distribution(*operands).log_total() - operands[-1]
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        return softmax_of(call, *operands).log_total() - operands[-1]
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
         excess = softmax.each(operands[-1]) - softmax.gap().clamp_min(-UNDERFLOW)
         return softmax.mass() * excess * softmax.rows.keep(softmax.each(grad / softmax.total()))
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        softmax = self.quick_distribution(x, mask)
-        excess = softmax.excess()
-        gaps = softmax.rows.quick_sum(softmax.gap().clamp_min_(-UNDERFLOW).mul_(softmax.masses))
-        total = excess.relu_() + number(1, x)
-        return excess.log1p_().addcdiv_(gaps, total, value=-1)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None = None
-    ) -> Tensor:
-        softmax = QuickDistribution(self.quick_rows(x, mask), x, peak)
-        p = softmax.probabilities()
-        return softmax.rows.balanced(softmax.gap().clamp_min_(-UNDERFLOW).mul_(p), p).mul_(-grad)
 
 
 class Comparison:
@@ -92,7 +65,7 @@ class Comparison:
     def curvature(self) -> Tensor:
         """p/q - 1 + u, where they are close."""
         u = self.small_ratio
-        return u * u * polynomial(u, _SERIES[u.dtype])
+        return u * u * _remainder(u)
 
     def half_terms(self) -> Tensor:
         """(q u - q + p) / 2. Unlike q u, none is negative, so their sum doesn't cancel."""
@@ -112,29 +85,29 @@ class SoftmaxKl(RowOperator):
     """After both summaries come log(p's total / q's), half the result, and whether it is inf."""
 
     arguments = ("input", "target")
-    is_loss = is_bulky = True
+    is_loss = True
 
     def _pair(
-        self, x: Tensor, target: Tensor, mask: Any, *statistics: Tensor
+        self, call: Call, x: Tensor, target: Tensor, mask: Any, *statistics: Tensor
     ) -> tuple[Distribution, Distribution]:
-        rows = self.rows(x, mask)
+        rows = rows_of(call, mask)
         p = Distribution(rows, x, statistics)
         return p, Distribution(rows, target.expand_as(x), statistics[SUMMARY_SIZE:])
 
-    def statistics(self, *operands: Any) -> tuple[Tensor, ...]:
-        p, q = self._pair(*operands)
+    def statistics(self, call: Call, *operands: Any) -> tuple[Tensor, ...]:
+        p, q = self._pair(call, *operands)
         log_totals = p.log_total_over(q)
         half = p.rows.sum(Comparison(p, q, log_totals).half_terms())
         unsupported = p.rows.amax(cast(p.is_impossible() & ~q.is_impossible(), p.logits.dtype))
         return *p.summary, *q.summary, log_totals, clamp_finite(half), unsupported
 
-    def value(self, *operands: Any) -> Tensor:
+    def value(self, call: Call, *operands: Any) -> Tensor:
         half, unsupported = operands[-2:]
         result = torch.where((unsupported > 0) & ~is_nan(half), math.inf, clamp_finite(half * 2))
-        return torch.where(self.pole(*operands) & ~is_nan(half), 0, result)
+        return torch.where(self.pole(call, *operands) & ~is_nan(half), 0, result)
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        p, q = self._pair(*operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        p, q = self._pair(call, *operands)
         log_totals, half, _ = operands[-3:]
         comparison, grad = Comparison(p, q, log_totals), p.rows.keep(grad)
         if wrt == 0:
@@ -142,51 +115,12 @@ class SoftmaxKl(RowOperator):
         excess = comparison.half_ratio * 0.5 - bounded(half, grad.dtype) * 0.5
         return q.fresh_probabilities() * excess * grad * 4
 
-    def pole(self, *operands: Any) -> Tensor:
-        return self._pair(*operands)[1].is_empty()
+    def pole(self, call: Call, *operands: Any) -> Tensor:
+        return self._pair(call, *operands)[1].is_empty()
 
-    def flat(self, wrt: int, *operands: Any) -> Tensor:
-        p, q = self._pair(*operands)
+    def flat(self, call: Call, wrt: int, *operands: Any) -> Tensor:
+        p, q = self._pair(call, *operands)
         return q.logits == -math.inf if wrt else p.rows.or_dropped(q.is_empty())
-
-    def quick_shared(self, x: Tensor, target: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        """q, u and the result, by torch's own formulas in float64. They have digits to spare."""
-        if len(self.dims) != 1 or not has_headroom(x):
-            return ()
-        target = expand_to(target, x)
-        if mask is not None:
-            gate = as_gate(mask, x)
-            x, target = banned(gate, x), banned(gate, target)
-        log_q = widen(target).log_softmax(self.dims[0])
-        ratio = widen(x).log_softmax(self.dims[0])
-        ratio = torch.sub(log_q, ratio, out=ratio)
-        ratio = compat.zero_at_or_below(ratio, log_q, -math.inf)
-        q = quick_exp_(log_q)
-        result = (q * ratio).sum(self.dims, keepdim=True)
-        if not lowest(result) >= _TRUSTED_FROM:
-            differs = ratio.abs().amax(self.dims, keepdim=True)
-            # Equal rows are exact, unless all that sets them apart is a class the target bans.
-            differs.add_((q == 0).logical_and_(x > -math.inf).any(self.dims, keepdim=True))
-            distrust_below(result, where_positive(differs, result, 1.0), _TRUSTED_FROM)
-        return x, q, ratio, result
-
-    def quick_value(self, *operands: Any) -> Tensor | None:
-        shared = self.quick_shared(*operands)
-        self.remember(*shared, size=operands[0].numel())
-        # The engine rounds this to a narrower dtype, so the result is a copy.
-        return shared[-1] if shared else None
-
-    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor | None:
-        if len(operands) == 3:
-            return None
-        x, q, ratio, result = operands[3:]
-        rows = self.rows(x, None)
-        if wrt:
-            slope = rows.balanced((ratio - result).mul_(q), q)
-        else:
-            slope = quick_exp_(widen(x).log_softmax(self.dims[0])).sub_(q)
-            slope = rows.balanced(slope, q).add_(result, alpha=0)
-        return cast(slope, grad.dtype).mul_(grad)
 
 
 def softmax_entropy(

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_nan, product
-from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom, widen
-from .._engine.quick import lowest, where_positive
-from .._ops.roots import root
+from .._engine.arithmetic import clamp_finite, is_nan
+from .._engine.dtypes import cast, has_headroom, widen
+from .._numerics.elementary import root
+from .._numerics.product import product
 from .pointwise import PointwiseLoss, Reduction, run_loss
 
 if TYPE_CHECKING:
@@ -63,33 +63,6 @@ class SqrtDiffLoss(PointwiseLoss):
 
     def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
         return (x < 0) | (y < 0)
-
-    def quick_term_shared(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        """`_root_difference`, and both roots."""
-        x, y = x.relu(), y.relu()
-        x_root, y_root = x.sqrt(), y.sqrt()
-        total = (x_root + y_root).clamp_min_(SMALLEST_NORMAL[x.dtype])
-        return torch.div(x - y, total, out=total), x_root, y_root
-
-    def quick_term(self, x: Tensor, y: Tensor, d: Tensor, *roots: Tensor) -> Tensor:
-        square = d * d
-        if self.quartic:
-            square.addcmul_(square, square, value=self.quartic)
-        return square.sub_(x.clamp_max(0))
-
-    def quick_term_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-        x, y, d, *roots = operands
-        pull = torch.addcmul(d, d, d * d, value=2 * self.quartic) if self.quartic else d
-        slope = pull / roots[wrt]
-        if wrt:
-            slope, grad = where_positive(y, slope), -grad
-        elif not lowest(x) > 0:
-            # Adding 0 times the target keeps its NaN.
-            slope = where_positive(x, slope, -1.0)
-            slope = where_positive(x.abs().add_(roots[1]), slope).add_(y, alpha=0)
-        if self.max_slope is not None:
-            slope.clamp_(-self.max_slope, self.max_slope)
-        return slope.mul_(grad)
 
 
 def sqrt_diff_loss(

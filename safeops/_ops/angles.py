@@ -4,72 +4,43 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import product
-from .._engine.call import run
-from .._engine.dtypes import SMALLEST_NORMAL, cast, has_headroom
-from .._engine.quick import is_within, lowest, number
-from .lengths import VectorOperator, divided, nonzero, quick_share
+from .._engine.call import Call
+from .._engine.definition import Operator
+from .._engine.dtypes import cast, has_headroom
+from .._engine.entry import run
+from .._numerics.lengths import Lengths, divided, nonzero
+from .._numerics.product import product
 from .norms import pair_rank
 
-# Up to here `acos` magnifies the cosine's error by no more than 1.5.
-_WELL_CONDITIONED = 0.75
 
-
-class VectorPair(VectorOperator):
-    """The base of operators on two directions, with the cosine's shortcut."""
-
+class SafeCosineSimilarity(Operator):
     arguments = ("x1", "x2")
-
-    def infinite(self, value: Tensor, operands: Sequence[Any], statistics: Sequence[Any]) -> Tensor:
-        return value.new_ones((), dtype=torch.bool)
-
-    def quick_shared(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        """The dot product, both sums of squares, and the product of the norms."""
-        if x.shape != y.shape:
-            x, y = torch.broadcast_tensors(x, y)
-        x_total, y_total = self.quick_squares(x), self.quick_squares(y)
-        dot, norms = self.quick_sum(x * y), (x_total * y_total).sqrt_()
-        # Each product that underflows is off by a subnormal step, which short vectors magnify.
-        size, least = dot.abs(), SMALLEST_NORMAL[x.dtype] * (x.numel() // dot.numel())
-        if not lowest(size) >= least:
-            dot.masked_fill_((size < least) & (norms != math.inf), math.nan)
-        return dot, x_total, y_total, norms
-
-    def quick_cosine(self, x: Tensor, y: Tensor) -> Tensor:
-        dot, _, _, norms = shared = self.quick_shared(x, y)
-        self.remember(*shared, size=dot.numel())
-        return dot / norms
-
-    def quick_cosine_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-        x, y, dot, x_total, y_total, norms = operands
-        own, other, total = (y, x, y_total) if wrt else (x, y, x_total)
-        return torch.addcmul(other, own, dot / total, value=-1).mul_(quick_share(grad, norms))
-
-
-class SafeCosineSimilarity(VectorPair):
     counterpart = "cosine_similarity"
 
-    def statistics(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        x, y = torch.broadcast_tensors(x, y)
-        (x_scale, x_total), (y_scale, y_total) = self.measure(x), self.measure(y)
-        dot = self.sum(self.scaled(x, x_scale) * self.scaled(y, y_scale))
+    def statistics(self, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        lengths, (x, y) = Lengths(call), torch.broadcast_tensors(x, y)
+        (x_scale, x_total), (y_scale, y_total) = lengths.measure(x), lengths.measure(y)
+        dot = call.sum(lengths.scaled(x, x_scale) * lengths.scaled(y, y_scale))
         return x_scale, y_scale, dot, x_total, y_total
 
-    def value(self, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
         dot, x_total, y_total = statistics[2:]
         # One root makes equal vectors give exactly 1, but its argument needs scaled vectors.
         norms = x_total.sqrt() * y_total.sqrt() if has_headroom(x) else (x_total * y_total).sqrt()
         return (dot / nonzero(norms)).clamp(-1, 1)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, *stats: Tensor) -> Tensor:
+    def gradient(
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, *stats: Tensor
+    ) -> Tensor:
         x_scale, y_scale, dot, x_total, y_total = stats
-        sides = [(self.scaled(x, x_scale), x_total), (self.scaled(y, y_scale), y_total)]
+        lengths = Lengths(call)
+        sides = [(lengths.scaled(x, x_scale), x_total), (lengths.scaled(y, y_scale), y_total)]
         (own, total), (other, other_total) = sides[wrt], sides[1 - wrt]
         # Dividing last lets the two cancel exactly for parallel vectors.
         across = other * total - own * dot
@@ -78,77 +49,84 @@ class SafeCosineSimilarity(VectorPair):
             return cast(across * (factor * grad), grad.dtype)
         return product(across * factor, grad, over=(stats[wrt],))
 
-    def pole(self, *operands: Tensor) -> Tensor:
-        return (operands[-2] == 0) | (operands[-1] == 0)
-
-    def quick_value(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.quick_cosine(x, y).clamp_(-1, 1)
-
-    quick_gradient = VectorPair.quick_cosine_gradient
+    def pole(self, call: Call, *operands: Tensor) -> Tensor:
+        *_, x_total, y_total = operands
+        return (x_total == 0) | (y_total == 0)
 
 
-class AngleBetween(VectorPair):
+class AngleBetween(Operator):
     """Kahan's formula: `2 * atan2(norm(u - v), norm(u + v))` for the unit vectors u and v."""
 
-    def needs_headroom(self, operands: Sequence[Any]) -> bool:
+    arguments = ("x1", "x2")
+
+    def needs_headroom(self) -> bool:
         # Rounding the unit vectors to float32 would drown a small angle.
         return True
 
-    def bearing(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The peak, and the inverse norm of `x / peak`, in which parallel vectors are equal."""
-        peak = self.peak(x)
-        return peak, nonzero(self.sum(divided(x, peak).square())).sqrt().reciprocal()
+    def statistics(self, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        lengths, (x, y) = Lengths(call), torch.broadcast_tensors(x, y)
+        bearings = *_bearing(lengths, x), *_bearing(lengths, y)
+        gap, middle = _diagonals(x, y, *bearings)
+        shorter = torch.minimum(call.amax(x.abs()), call.amax(y.abs()))
+        return *bearings, *lengths.measure(gap), *lengths.measure(middle), shorter
 
-    def diagonals(self, x: Tensor, y: Tensor, *bearings: Tensor) -> tuple[Tensor, Tensor]:
-        x_peak, x_inverse, y_peak, y_inverse = bearings
-        x, y = divided(x, x_peak), divided(y, y_peak)
-        # Not u - v: a fused multiply-add would round only one of two equal products.
-        common = torch.minimum(x_inverse, y_inverse).detach()
-        x_rest, y_rest = x * (x_inverse - common), y * (y_inverse - common)
-        return (x - y) * common + (x_rest - y_rest), (x + y) * common + (x_rest + y_rest)
+    def value(self, call: Call, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
+        lengths, known = Lengths(call), _Rhombus(*statistics)
+        gap = lengths.length(known.gap_scale, known.gap_total)
+        middle = lengths.length(known.middle_scale, known.middle_total)
+        return torch.where(known.shorter <= 0, math.pi / 2, 2 * gap.atan2(middle))
 
-    def statistics(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        x, y = torch.broadcast_tensors(x, y)
-        bearings = *self.bearing(x), *self.bearing(y)
-        gap, middle = self.diagonals(x, y, *bearings)
-        shorter = torch.minimum(self.amax(x.abs()), self.amax(y.abs()))
-        return *bearings, *self.measure(gap), *self.measure(middle), shorter
-
-    def value(self, *operands: Tensor) -> Tensor:
-        gap, middle = self.length(*operands[6:8]), self.length(*operands[8:10])
-        return torch.where(self.pole(*operands), math.pi / 2, 2 * gap.atan2(middle))
-
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, *stats: Tensor) -> Tensor:
-        gap, middle = self.diagonals(x, y, *stats[:4])
-        peak, inverse = stats[2 * wrt : 2 * wrt + 2]
-        gap_scale, gap_total, middle_scale, middle_total = stats[4:8]
-        gap_root, middle_root = nonzero(gap_total).sqrt(), nonzero(middle_total).sqrt()
+    def gradient(
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, *statistics: Tensor
+    ) -> Tensor:
+        lengths, known = Lengths(call), _Rhombus(*statistics)
+        gap, middle = _diagonals(x, y, *known[:4])
+        peak, inverse = (known.y_peak, known.y_inverse) if wrt else (known.x_peak, known.x_inverse)
+        gap_scale, middle_scale = known.gap_scale, known.middle_scale
+        gap_root, middle_root = nonzero(known.gap_total).sqrt(), nonzero(known.middle_total).sqrt()
         # The diagonals are at right angles, and the way that opens the angle is a mix of them.
-        outwards = self.scaled(gap, gap_scale) * (middle_root * middle_scale / gap_root)
-        backwards = self.scaled(middle, middle_scale) * (gap_root * gap_scale / middle_root)
+        outwards = lengths.scaled(gap, gap_scale) * (middle_root * middle_scale / gap_root)
+        backwards = lengths.scaled(middle, middle_scale) * (gap_root * gap_scale / middle_root)
         opening = -outwards - backwards if wrt else outwards - backwards
         if has_headroom(x):
             return cast(opening * (inverse * 0.5 * grad / peak), grad.dtype)
         return product(opening * (inverse * 0.5), grad, over=(peak,))
 
-    def pole(self, *operands: Tensor) -> Tensor:
-        return operands[-1] <= 0
+    def pole(self, call: Call, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
+        return _Rhombus(*statistics).shorter <= 0
 
-    def flat(self, wrt: int, *operands: Tensor) -> Tensor:
-        return self.pole(*operands) | (operands[7] == 0) | (operands[9] == 0)
+    def flat(self, call: Call, wrt: int, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
+        known = _Rhombus(*statistics)
+        return (known.shorter <= 0) | (known.gap_total == 0) | (known.middle_total == 0)
 
-    def well_conditioned(self, cosine: Tensor) -> Tensor:
-        if not is_within(cosine, -_WELL_CONDITIONED, _WELL_CONDITIONED):
-            cosine.masked_fill_(cosine.abs() > _WELL_CONDITIONED, math.nan)
-        return cosine
 
-    def quick_value(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.well_conditioned(self.quick_cosine(x, y)).acos_()
+class _Rhombus(NamedTuple):
+    """Each side's `_bearing`, both diagonals' measures, and the smaller of the sides' peaks."""
 
-    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-        cosine = self.well_conditioned(operands[2] / operands[5])
-        sine = torch.addcmul(number(1, cosine), cosine, cosine, value=-1).sqrt_()
-        return self.quick_cosine_gradient(wrt, grad / sine.neg_(), *operands)
+    x_peak: Tensor
+    x_inverse: Tensor
+    y_peak: Tensor
+    y_inverse: Tensor
+    gap_scale: Tensor
+    gap_total: Tensor
+    middle_scale: Tensor
+    middle_total: Tensor
+    shorter: Tensor
+
+
+def _bearing(lengths: Lengths, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The peak, and the inverse norm of `x / peak`, in which parallel vectors are equal."""
+    peak = lengths.peak(x)
+    return peak, nonzero(lengths.call.sum(divided(x, peak).square())).sqrt().reciprocal()
+
+
+def _diagonals(x: Tensor, y: Tensor, *bearings: Tensor) -> tuple[Tensor, Tensor]:
+    x_peak, x_inverse, y_peak, y_inverse = bearings
+    x, y = divided(x, x_peak), divided(y, y_peak)
+    # Not u - v: a fused multiply-add would round only one of two equal products.
+    common = torch.minimum(x_inverse, y_inverse).detach()
+    x_rest, y_rest = x * (x_inverse - common), y * (y_inverse - common)
+    return (x - y) * common + (x_rest - y_rest), (x + y) * common + (x_rest + y_rest)
 
 
 def safe_cosine_similarity(x1: Tensor, x2: Tensor, dim: int | Sequence[int] | None = 1) -> Tensor:

@@ -7,15 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import branch
-from .._engine.call import run
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import expm1, series, split_exp
-from .._engine.quick import distrust_below, number
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.elementary import Series, branch, expm1, split_exp
 
 # (exprel(x) - 1) / x for |x| <= 1, and the slope of exprel for |x| <= 1.4.
-_exprel_remainder = series(lambda k: 1 / math.factorial(k + 2), 10, 18)
-_exprel_slope = series(lambda k: (k + 1) / math.factorial(k + 2), 13, 21)
+_exprel_remainder = Series(lambda k: 1 / math.factorial(k + 2), 10, 18)
+_exprel_slope = Series(lambda k: (k + 1) / math.factorial(k + 2), 13, 21)
 # Below the first, exp(x) is lost beside 1. Above the second, any product with it overflows.
 _EXPONENTS = (-60, 2000)
 
@@ -23,32 +22,28 @@ _EXPONENTS = (-60, 2000)
 class SafeExp(Elementwise):
     counterpart = "exp"
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return x.exp()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return split_exp(x).times(grad)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        slope = x.exp()
-        return distrust_below(slope, slope).mul_(grad)
 
 
 class SafeExpm1(SafeExp):
     counterpart = "expm1"
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return expm1(x)
 
 
 class Exprel(Elementwise):
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         bounded = x.clamp(*_EXPONENTS)
         exp = split_exp(bounded)
         away = exp.times_rest((exp.first - 1) / torch.minimum(x, bounded))
         return torch.where(x.abs() < 1, 1 + x * _exprel_remainder(x), away)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         def away(x: Tensor, grad: Tensor) -> Tensor:
             bounded = x.clamp(*_EXPONENTS)
             exp = split_exp(bounded)
@@ -60,18 +55,6 @@ class Exprel(Elementwise):
             return exp.times_rest(grad * slope / after)
 
         return branch(x.abs() < 1.4, lambda x, grad: grad * _exprel_slope(x), away, x, grad)
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        return x.expm1().div_(x)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
-        if x.dtype is torch.float64:
-            return None
-        # float64 has the digits that the plain formula cancels, except next to 0.
-        wide = x.double()
-        one = number(1, wide)
-        slope = wide.exp().mul_(wide - one).add_(one).div_(wide.mul_(wide)).float()
-        return distrust_below(distrust_below(slope, slope), x.abs(), 2.0**-13).mul_(grad)
 
 
 def safe_exp(input: Tensor) -> Tensor:

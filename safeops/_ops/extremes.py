@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.arithmetic import is_nan
+from .._engine.call import Call
 from .._engine.dtypes import cast
-from .._engine.quick import as_gate, banned, lowest, where_positive
-from .rows import RowOperator, run_masked
+from .._engine.entry import run_masked
+from .._numerics.rows import RowOperator, rows_of
 
 
 class MaskedAmax(RowOperator):
@@ -22,51 +23,38 @@ class MaskedAmax(RowOperator):
 
     fill: float
 
-    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
-        rows = self.rows(x, mask)
-        extreme = self._signed(rows.amax(rows.keep(self._signed(x), -math.inf)))
+    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+        rows = rows_of(call, mask)
+        extreme = self.signed(rows.amax(rows.keep(self.signed(x), -math.inf)))
         return extreme, rows.sum(rows.keep(cast(x == rows.spread(extreme), x.dtype)))
 
-    def value(self, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
         return extreme
 
     def gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor
+        self,
+        call: Call,
+        wrt: int,
+        grad: Tensor,
+        x: Tensor,
+        mask: Any,
+        extreme: Tensor,
+        ties: Tensor,
     ) -> Tensor:
         share = grad / cast(torch.where(is_nan(extreme), extreme, ties.clamp_min(1)), grad.dtype)
-        return self.rows(x, mask).spread(share).expand_as(x)
+        return rows_of(call, mask).spread(share).expand_as(x)
 
-    def pole(self, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
         return (ties == 0) & ~is_nan(extreme)
 
-    def flat(self, wrt: int, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
-        rows = self.rows(x, mask)
+    def flat(
+        self, call: Call, wrt: int, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor
+    ) -> Tensor:
+        rows = rows_of(call, mask)
         extreme = rows.spread(extreme)
         return rows.or_dropped(x < extreme if self.sign > 0 else x > extreme)
 
-    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        """The rows, their candidates and peaks, and their counts if one may be empty."""
-        rows, candidates = self.quick_rows(x, mask), self._signed(x)
-        if rows.mask is not None:
-            candidates = banned(as_gate(rows.mask, x), candidates)
-        peak = rows.quick_amax(candidates)
-        count = None if lowest(peak) > -math.inf else rows.quick_count(x)
-        return rows, candidates, peak, count
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        *_, peak, count = shared = self.quick_shared(x, mask)
-        self.remember(*shared, size=x.numel())
-        extreme = peak.clone() if self.sign > 0 else -peak
-        return extreme if count is None else torch.where(count > 0, extreme, self.fill)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any) -> Tensor:
-        rows, candidates, peak, count = shared
-        hits: Tensor = torch.eq(candidates, rows.spread(peak), out=torch.empty_like(candidates))
-        # Masked-out elements tie with a peak of -inf, so an infinite peak gives NaN here.
-        share = (grad / rows.quick_sum(hits)).add_(peak, alpha=0)
-        return hits.mul_(rows.spread(share if count is None else where_positive(count, share)))
-
-    def _signed(self, x: Tensor) -> Tensor:
+    def signed(self, x: Tensor) -> Tensor:
         return x if self.sign > 0 else -x
 
 

@@ -7,111 +7,69 @@ import math
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import branch, magnitude
-from .._engine.call import run
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import log1p, log1p_of_fraction, series, split_exp, tanh
-from .._engine.quick import distrust_below, gated, number, where_positive
-from .edges import Bounded, WithinOne, gap_below_one
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.edges import Bounded, gap_below_one, margin_to_one
+from .._numerics.elementary import branch, log1p, log_cosh, magnitude, split_exp, tanh
 
-# Up to here cosh(x) - 1 stays below 1. Past it, |x| - log(2) cancels less than a bit.
-_COSH_SERIES_BELOW = 1.3
-# (cosh(x) - 1 - x**2 / 2) / x**4, as a function of x**2.
-_cosh_remainder = series(lambda k: 1 / math.factorial(2 * k + 4), 5, 9)
 # From here on 1 is lost beside x**2 in any float type.
 _HUGE = 1e9
 
 
 class StableTanh(Elementwise):
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return tanh(x)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         tail = split_exp(-2 * magnitude(x))
         mean = (1 + tail.whole()) * 0.5
         return tail.times_rest(grad * (tail.first / (mean * mean)))
 
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        tail = x.abs().mul_(number(-2, x)).exp_()
-        mean = number(0.5, x).add(tail, alpha=0.5)
-        return distrust_below(tail, tail).div_(mean.mul_(mean)).mul_(grad)
-
 
 class Logcosh(Elementwise):
-    def value(self, x: Tensor) -> Tensor:
-        size, square = x.abs(), x * x
-        near = size < _COSH_SERIES_BELOW
-        excess = square * (0.5 + square * _cosh_remainder(square))
-        logarithm = log1p_of_fraction(torch.where(near, excess, (-2 * size).exp()))
-        return torch.where(near, logarithm, size + (logarithm - math.log(2)))
+    def value(self, call: Call, x: Tensor) -> Tensor:
+        return log_cosh(x)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad * tanh(x)
 
-    def quick_value(self, x: Tensor) -> Tensor:
-        half = (x * number(0.5, x)).sinh_()
-        return (half + half).mul_(half).log1p_()
 
+class TanhLogDet(Elementwise):
+    def value(self, call: Call, x: Tensor) -> Tensor:
+        return -2 * log_cosh(x)
 
-class TanhLogDet(Logcosh):
-    def value(self, x: Tensor) -> Tensor:
-        return -2 * super().value(x)
-
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad * (-2 * tanh(x))
 
-    def quick_value(self, x: Tensor) -> Tensor:
-        return super().quick_value(x).mul_(number(-2, x))
 
+class SafeAtanh(Bounded):
+    margin = staticmethod(margin_to_one)
 
-class SafeAtanh(WithinOne):
-    def bound(self) -> float:
-        return 1 - gap_below_one(self.input_dtypes[0])
-
-    def value(self, x: Tensor) -> Tensor:
-        size = x.abs().clamp_max(self.bound())
+    def value(self, call: Call, x: Tensor) -> Tensor:
+        size = x.abs().clamp_max(1 - gap_below_one(call.input_dtypes[0]))
         # 2 * size / (1 - size), with the rounding of the quotient in its smaller part.
         result = 0.5 * log1p(2 * (size + size * size / (1 - size)))
         return torch.where(x < 0, -result, result)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / self.margin(x)
 
-    def outside(self, x: Tensor) -> Tensor:
+    def outside(self, call: Call, x: Tensor) -> Tensor:
         return x.abs() >= 1
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        size = x.abs().clamp_max_(self.bound())
-        half = size.addcdiv_(size * size, number(1, x) - size)
-        return half.add_(half).log1p_().mul_(number(0.5, x)).copysign_(x)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        margin = self.quick_margin(x)
-        return gated(margin, grad / margin)
 
 
 class SafeAcosh(Bounded):
     def margin(self, x: Tensor) -> Tensor:
         return x - 1
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         t = (x - 1).clamp_min(0)
         result = log1p(torch.where(x > _HUGE, t, t + (t * (t + 2)).sqrt()))
         return torch.where(x > _HUGE, result + math.log(2), result)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / branch(x > _HUGE, lambda x: x, lambda x: ((x - 1) * (x + 1)).sqrt(), x)
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        t = (x - number(1, x)).relu_()
-        return (t + number(2, x)).mul_(t).sqrt_().add_(t).log1p_()
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        one = number(1, x)
-        t = (x - one).relu_()
-        root = (x + one).mul_(t).sqrt_()
-        # Adding 0 times the root reports its overflow.
-        return where_positive(t, (grad / root).add_(root, alpha=0))
 
 
 def stable_tanh(input: Tensor) -> Tensor:

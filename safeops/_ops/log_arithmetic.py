@@ -9,9 +9,11 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.arithmetic import is_infinite
-from .._engine.call import run
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import (
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.edges import LogarithmicPole, log_of_smallest
+from .._numerics.elementary import (
     LOG_2_HEAD,
     LOG_2_TAIL,
     difference_error,
@@ -20,9 +22,7 @@ from .._engine.primitives import (
     log1p_of_fraction,
     split_exp,
 )
-from .._engine.quick import distrust_below, number, where_positive
-from .edges import LogarithmicPole, log_of_smallest
-from .sigmoids import times_sigmoid
+from .._numerics.logistic import times_sigmoid
 
 
 def _log_complement(x: Tensor) -> Tensor:
@@ -64,21 +64,8 @@ class Log1mexp(LogarithmicPole):
     def inside(self, x: Tensor) -> Tensor:
         return _log_complement(x)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return _times_log_complement_slope(grad, x)
-
-    def quick_inside(self, x: Tensor) -> Tensor:
-        # Past the edge, `exp` and `log` would take their slow routes for nothing.
-        x = x.clamp_max(0)
-        rest = x.expm1().neg_()
-        lost = where_positive(rest - number(0.5, x), (number(1, x) - rest).sub_(x.exp()).div_(rest))
-        return rest.log_().add_(lost)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        margin = -x
-        inverse = margin.expm1().neg_()
-        # Adding 0 times the divisor reports its overflow.
-        return where_positive(margin, (grad / inverse).add_(inverse, alpha=0))
 
 
 class Logdiffexp(Elementwise):
@@ -86,42 +73,18 @@ class Logdiffexp(Elementwise):
 
     fill: float | None
 
-    def value(self, a: Tensor, b: Tensor) -> Tensor:
+    def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         excess, cancels = _excess_over_one(a, b, -1)
         inside = torch.where(cancels, log1p_of_fraction(excess), a + _log_complement(b - a))
-        return torch.where(a <= b, a + log_of_smallest(self.dtype), inside)
+        return torch.where(a <= b, a + log_of_smallest(call.dtype), inside)
 
-    def gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         if wrt == 0:
             return grad / -expm1(b - a)
         return _times_log_complement_slope(grad, b - a, difference_error(b, a))
 
-    def pole(self, a: Tensor, b: Tensor) -> Tensor:
+    def pole(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         return a <= b
-
-    def quick_value(self, a: Tensor, b: Tensor) -> Tensor | None:
-        if a.dtype is torch.float64:
-            return None
-        # float64 has the digits that the plain formula cancels, unless exp(b - a) is near 0 or 1.
-        wide = a.double()
-        rest = (b.double() - wide).exp_().neg_().add_(number(1, wide))
-        result = distrust_below(rest.log(), rest, 2.0**-20).add_(wide).float()
-        return distrust_below(result, result.abs(), 2.0**-20)
-
-    def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
-        """Minus the slope of b. Only a wider dtype holds the difference exactly."""
-        if a.dtype is torch.float64:
-            return (None,)
-        gap = a.double() - b.double()
-        slope = distrust_below(gap.exp().sub_(number(1, gap)), gap, 2.0**-20).reciprocal_().float()
-        return (distrust_below(slope, slope),)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, slope: Tensor | None
-    ) -> Tensor | None:
-        if slope is None:
-            return None
-        return (grad * slope).neg_() if wrt else torch.addcmul(grad, grad, slope)
 
 
 class SafeLogaddexp(Elementwise):
@@ -130,42 +93,18 @@ class SafeLogaddexp(Elementwise):
     def gap(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.where((a == b) & is_infinite(a), 0, a - b)
 
-    def value(self, a: Tensor, b: Tensor) -> Tensor:
+    def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         a, b = torch.maximum(a, b), torch.minimum(a, b)
         excess, cancels = _excess_over_one(a, b, 1)
         logarithm = log1p_of_fraction(torch.where(cancels, excess, self.gap(b, a).exp()))
         return torch.where(cancels, logarithm, a + logarithm)
 
-    def gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         gap, error = self.gap(a, b), difference_error(a, b)
         return times_sigmoid(grad, gap, error, mirrored=wrt == 1)
 
-    def flat(self, wrt: int, a: Tensor, b: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
         return (a == -math.inf) & (b == -math.inf)
-
-    def quick_value(self, a: Tensor, b: Tensor) -> Tensor | None:
-        if a.dtype is torch.float64:
-            return None
-        # float64 has the digits that the plain formula cancels, unless the result is tiny.
-        larger = torch.maximum(a, b).double()
-        result = torch.minimum(a, b).double().sub_(larger).exp_().add_(number(1, larger)).log_()
-        result = result.add_(larger).float()
-        return distrust_below(result, result.abs(), 2.0**-24)
-
-    def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
-        """The odds of a. Only a wider dtype holds the difference exactly."""
-        if a.dtype is torch.float64:
-            return (None,)
-        odds = (a.double() - b.double()).exp_().float()
-        return (distrust_below(odds.add_(odds, alpha=0), odds),)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, odds: Tensor | None
-    ) -> Tensor | None:
-        if odds is None:
-            return None
-        total = odds + number(1, odds)
-        return grad / total if wrt else torch.div(odds, total, out=total).mul_(grad)
 
 
 def log1mexp(input: Tensor, *, fill: float | None = None) -> Tensor:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import freeze, is_nan, product
-from .._engine.call import run
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import log1p
-from .._engine.quick import gated, number
-from .edges import LogarithmicPole, gap_below_one, log_of_smallest
-from .quotients import distrust_underflow, quick_quotient
+from .._engine.arithmetic import freeze, is_nan
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.edges import LogarithmicPole, gap_below_one, log_of_smallest
+from .._numerics.elementary import log1p
+from .._numerics.product import product
 
 
 class SafeLog(LogarithmicPole):
@@ -24,7 +24,7 @@ class SafeLog(LogarithmicPole):
     def inside(self, x: Tensor) -> Tensor:
         return x.log()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / x
 
 
@@ -37,11 +37,8 @@ class SafeLog2(LogarithmicPole):
     def inside(self, x: Tensor) -> Tensor:
         return x.log2()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / x * math.log2(math.e)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return gated(x, (grad / x).mul_(number(math.log2(math.e), x)))
 
 
 class SafeLog10(LogarithmicPole):
@@ -53,12 +50,9 @@ class SafeLog10(LogarithmicPole):
     def inside(self, x: Tensor) -> Tensor:
         return x.log10()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         # A factor below 1 comes first, or the quotient would overflow before the result does.
         return grad * math.log10(math.e) / x
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return gated(x, (grad * number(math.log10(math.e), x)).div_(x))
 
 
 class SafeLog1p(LogarithmicPole):
@@ -67,77 +61,45 @@ class SafeLog1p(LogarithmicPole):
     def margin(self, x: Tensor) -> Tensor:
         return 1 + x
 
-    def quick_margin(self, x: Tensor) -> Tensor:
-        return number(1, x) + x
-
     def nearest_value(self, dtype: torch.dtype) -> float:
         return math.log(gap_below_one(dtype))
 
     def inside(self, x: Tensor) -> Tensor:
         return log1p(x)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / (1 + x)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        margin = self.quick_margin(x)
-        return gated(margin, grad / margin)
 
 
 class SafeXlogy(Elementwise):
     arguments = ("input", "other")
     logarithm: ClassVar[LogarithmicPole] = SafeLog(None)
 
-    def log(self, y: Tensor) -> Tensor:
-        nearest = self.logarithm.nearest_value(self.input_dtypes[1])
-        return torch.where(self.logarithm.pole(y), nearest, self.logarithm.inside(y))
+    def log(self, call: Call, y: Tensor) -> Tensor:
+        return self.logarithm.extended(y, call.input_dtypes[1])
 
-    def value(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.where((x == 0) & ~is_nan(y), 0, x * self.log(y))
+    def value(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
+        return torch.where((x == 0) & ~is_nan(y), 0, x * self.log(call, y))
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         if wrt == 1:
             return product(grad, x, over=(self.logarithm.margin(y),))
-        return grad * self.log(freeze(y, self.logarithm.pole(y)))
+        return grad * self.log(call, freeze(y, self.logarithm.pole(call, y)))
 
-    def flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
-        return self.logarithm.pole(y) | (y == math.inf) if wrt == 1 else None
+    def flat(self, call: Call, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
+        return self.logarithm.pole(call, y) | (y == math.inf) if wrt == 1 else None
 
-    def outside(self, x: Tensor, y: Tensor) -> Tensor:
+    def outside(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
         margin = self.logarithm.margin(y)
         return (margin < 0) | ((margin == 0) & (x != 0))
-
-    def quick_log(self, y: Tensor) -> Tensor:
-        nearest = self.logarithm.nearest_value(self.input_dtypes[1])
-        return gated(self.logarithm.quick_margin(y), self.logarithm.inside(y), nearest)
-
-    def quick_value(self, x: Tensor, y: Tensor) -> Tensor:
-        log = self.quick_log(y)
-        self.remember(log, size=y.numel())
-        return x * log
-
-    def quick_shared(self, x: Tensor, y: Tensor) -> tuple[None]:
-        """Only the first gradient needs the logarithm, so it computes one unless it has one."""
-        return (None,)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, log: Tensor | None
-    ) -> Tensor:
-        if wrt == 0:
-            return grad * (self.quick_log(y) if log is None else log)
-        margin = self.logarithm.quick_margin(y)
-        return gated(margin, quick_quotient(x, margin).mul_(grad))
 
 
 class SafeXlog1py(SafeXlogy):
     logarithm = SafeLog1p(None)
 
     # torch's log1p drops the last bit of a subnormal, which a large weight would magnify.
-    def log(self, y: Tensor) -> Tensor:
-        return torch.where(y.abs() < 1e-20, y, super().log(y))
-
-    def quick_log(self, y: Tensor) -> Tensor:
-        return distrust_underflow(super().quick_log(y), y, margin=4)
+    def log(self, call: Call, y: Tensor) -> Tensor:
+        return torch.where(y.abs() < 1e-20, y, super().log(call, y))
 
 
 def safe_log(input: Tensor, *, fill: float | None = None) -> Tensor:

@@ -2,220 +2,120 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import is_infinite, product
-from .._engine.call import run
+from .._engine.call import Call
+from .._engine.definition import Operator
 from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.quick import number
-from .lengths import VectorOperator, nonzero, norm_options, quick_share, zero_if_infinite
+from .._engine.entry import run
+from .._numerics.lengths import Lengths, difference, nonzero, norm_options, shrinkage_of
+from .._numerics.product import product
 
 
-class Norm(VectorOperator):
-    """The norm of one vector, for the operators that first make that vector of their inputs."""
+class SafeNorm(Operator):
+    counterpart: ClassVar[str | None] = "linalg_vector_norm"
 
-    counterpart = "linalg_vector_norm"
-
-    def is_flat(self, x: Tensor, total: Tensor) -> Tensor:
-        return (x == 0) if self.kind == "sum" else total == 0
-
-    def quick_norm(self, x: Tensor, norm: Tensor | None) -> Tensor | None:
-        if norm is not None:
-            return zero_if_infinite(norm)
-        if self.kind == "sum":
-            return self.quick_sum(x.abs())
-        return self.amax(x.abs()) if self.kind == "max" else None
-
-    def quick_norm_gradient(self, grad: Tensor, x: Tensor, norm: Tensor | None) -> Tensor | None:
-        if norm is not None:
-            return x * quick_share(grad, norm)
-        if self.kind == "power":
-            return None
-        size = x.abs()
-        if self.kind == "sum":
-            # `sign` drops a NaN, which adding 0 times the norm brings back.
-            return x.sign().mul_(grad.add(self.quick_sum(size), alpha=0))
-        tied = size.eq_(self.amax(size).clone())
-        return x.sign().mul_(tied).mul_(grad / self.quick_sum(tied))
-
-
-class SafeNorm(Norm):
     p: float
     kind: str
 
-    def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.measure(x)
+    def lengths(self, call: Call) -> Lengths:
+        return Lengths(call, self.p, self.kind)
 
-    def value(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        return self.length(scale, total)
+    def needs_headroom(self) -> bool:
+        # A power magnifies the rounding of `x / scale` p times.
+        return self.kind == "power"
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        return cast(self.slope(x, scale, total) * grad, grad.dtype)
+    def statistics(self, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
+        return self.lengths(call).measure(*operands)
 
-    def flat(self, wrt: int, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        return self.is_flat(x, total)
+    def value(self, call: Call, x: Tensor, *measured: Tensor) -> Tensor:
+        return self.lengths(call).length(*measured)
 
-    def quick_shared(self, x: Tensor) -> tuple[Tensor | None]:
-        return (self.quick_length(x),)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *measured: Tensor) -> Tensor:
+        return cast(self.lengths(call).slope(x, *measured) * grad, grad.dtype)
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        if (norm := self.quick_length(x)) is not None:
-            self.remember(norm, size=norm.numel())
-        return self.quick_norm(x, norm)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, norm: Tensor | None
-    ) -> Tensor | None:
-        return self.quick_norm_gradient(grad, x, norm)
+    def flat(self, call: Call, wrt: int, x: Tensor, *measured: Tensor) -> Tensor | None:
+        return self.lengths(call).is_flat(x, total=measured[-1])
 
 
-class SafeRms(VectorOperator):
-    def size(self, x: Tensor) -> int:
-        return math.prod([x.shape[dim] for dim in self.dims])
+class SafeRms(Operator):
+    def statistics(self, call: Call, x: Tensor) -> tuple[Tensor, ...]:
+        return Lengths(call).measure(x)
 
-    def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.measure(x)
+    def value(self, call: Call, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
+        return Lengths(call).length(scale, total, count=total.new_full((), call.size(x)))
 
-    def value(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        return self.length(scale, total, count=total.new_full((), self.size(x)))
-
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        slope = self.scaled(x, scale) * nonzero(total * self.size(x)).rsqrt()
+    def gradient(
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, scale: Tensor, total: Tensor
+    ) -> Tensor:
+        slope = Lengths(call).scaled(x, scale) * nonzero(total * call.size(x)).rsqrt()
         return cast(slope * grad, grad.dtype)
 
-    def flat(self, wrt: int, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
         return total == 0
 
-    def outside(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor | None:
-        return None if self.size(x) else total == 0
-
-    def quick_shared(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.quick_squares(x), number(self.size(x), x)
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        total, size = self.quick_shared(x)
-        self.remember(total, size, size=total.numel())
-        return zero_if_infinite(total).div_(size).sqrt_()
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, total: Tensor, size: Tensor
-    ) -> Tensor:
-        return x * quick_share(grad, total.mul_(size).sqrt_())
+    def outside(self, call: Call, x: Tensor, scale: Tensor, total: Tensor) -> Tensor | None:
+        return None if call.size(x) else total == 0
 
 
-class SafeNormalize(VectorOperator):
-    counterpart = "linalg_vector_norm"
+class SafeNormalize(SafeNorm):
     reduces = False
 
-    p: float
-    kind: str
-
-    def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.measure(x)
-
-    def value(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        scaled, root = self.scaled(x, scale), self.root(nonzero(total))
+    def value(self, call: Call, x: Tensor, *measured: Tensor) -> Tensor:
+        lengths, (scale, total) = self.lengths(call), measured
+        scaled, root = lengths.scaled(x, scale), lengths.root(nonzero(total))
         # The product is cheaper, and its second rounding is lost on the way back to float32.
         return cast(scaled * root.reciprocal(), x.dtype) if has_headroom(x) else scaled / root
 
-    def infinite(self, value: Tensor, operands: Sequence[Any], statistics: Sequence[Any]) -> Tensor:
+    def infinite(self, call: Call, value: Tensor, *operands: Any) -> Tensor:
         return value.new_ones((), dtype=torch.bool)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        total = nonzero(total)
-        unit = None if has_headroom(x) else self.peak(grad)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *measured: Tensor) -> Tensor:
+        lengths, scale, total = self.lengths(call), measured[0], nonzero(measured[1])
+        unit = None if has_headroom(x) else lengths.peak(grad)
         push = widen(grad) if unit is None else grad / unit
         # Dividing last lets the two cancel exactly for a vector along one axis.
-        across = push * total - self.leverage(x, scale) * self.sum(push * self.scaled(x, scale))
-        factor = (self.root(total) * total).reciprocal()
+        along = call.sum(push * lengths.scaled(x, scale))
+        across = push * total - lengths.leverage(x, scale) * along
+        factor = (lengths.root(total) * total).reciprocal()
         if unit is None:
             return cast(across * (factor / scale), grad.dtype)
         return product(across * factor, unit, over=(scale,))
 
-    def pole(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
         return total == 0
 
-    def quick_shared(self, x: Tensor) -> tuple[Tensor | None]:
-        return (self.quick_length(x),)
-
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        if (norm := self.quick_length(x)) is None:
-            return None
-        self.remember(norm, size=norm.numel())
-        return x / norm
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, norm: Tensor | None
-    ) -> Tensor | None:
-        if norm is None:
-            return None
-        unit = x / norm
-        return torch.addcmul(grad, unit, self.quick_sum(grad * unit), value=-1, out=unit).div_(norm)
+    def flat(self, call: Call, wrt: int, x: Tensor, *measured: Tensor) -> Tensor:
+        return self.pole(call, x, *measured)
 
 
-class Distance(Norm):
-    """The base of norms of `x - y`, a difference that may itself overflow."""
+class SafePairwiseDistance(SafeNorm):
+    """The norm of `x - y`, which may itself overflow. Its first statistic is the shrinkage."""
 
-    antisymmetric = True
-
-    def shrinkage(self, x: Tensor, y: Tensor) -> Tensor:
-        """What each pair of vectors is multiplied by, so that their difference fits."""
-        if has_headroom(x):
-            return x.new_ones((1,) * max(x.ndim, y.ndim))
-        peak = self.amax((x - y).abs())
-        return torch.where(is_infinite(peak), 0.5, torch.ones_like(peak))
-
-    def difference(self, x: Tensor, y: Tensor, shrinkage: Tensor) -> Tensor:
-        return widen(x) - widen(y) if has_headroom(x) else x * shrinkage - y * shrinkage
-
-
-class SafePairwiseDistance(Distance):
     arguments = ("x1", "x2")
 
-    p: float
-    kind: str
+    def statistics(self, call: Call, *pair: Tensor) -> tuple[Tensor, ...]:
+        x, y = pair
+        shrinkage = shrinkage_of(call, x, y)
+        return shrinkage, *self.lengths(call).measure(difference(x, y, shrinkage))
 
-    def statistics(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        shrinkage = self.shrinkage(x, y)
-        return shrinkage, *self.measure(self.difference(x, y, shrinkage))
+    def value(self, call: Call, x: Tensor, *rest: Tensor) -> Tensor:
+        _, shrinkage, scale, total = rest
+        return self.lengths(call).length(scale, total, shrinkage=shrinkage)
 
-    def value(self, x: Tensor, y: Tensor, shrinkage: Tensor, *measured: Tensor) -> Tensor:
-        scale, total = measured
-        return self.length(scale, total, shrinkage=shrinkage)
-
-    def gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, shrinkage: Tensor, *measured: Tensor
-    ) -> Tensor:
-        slope = self.slope(self.difference(x, y, shrinkage), *measured)
-        result = cast(slope * grad, grad.dtype)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
+        y, shrinkage, *measured = rest
+        result = super().gradient(call, wrt, grad, difference(x, y, shrinkage), *measured)
         return -result if wrt else result
 
-    def flat(self, wrt: int, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
-        return self.is_flat(x - y, statistics[-1])
-
-    def quick_shared(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
-        gap = x - y
-        return gap, self.quick_length(gap)
-
-    def quick_value(self, x: Tensor, y: Tensor) -> Tensor | None:
-        if self.kind == "power":
-            return None
-        gap, norm = self.quick_shared(x, y)
-        self.remember(gap, norm, size=gap.numel())
-        return self.quick_norm(gap, norm)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor | None:
-        gap, norm = operands[2:]
-        if self.kind == "max" and not math.isfinite(gap.sum().item()):
-            # Differences that overflow would tie.
-            return None
-        return self.quick_norm_gradient(-grad if wrt else grad, gap, norm)
+    def flat(self, call: Call, wrt: int, x: Tensor, *rest: Tensor) -> Tensor | None:
+        y, _, *measured = rest
+        return super().flat(call, wrt, x - y, *measured)
 
 
 def pair_rank(function: str, x1: Any, x2: Any) -> int:

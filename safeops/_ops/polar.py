@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan, product
-from .._engine.call import run
+from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan
+from .._engine.call import Call
 from .._engine.compat import detach
-from .._engine.dtypes import SMALLEST_NORMAL, has_headroom, widen
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import atan2
-from .._engine.quick import distrust_below, gated
-from .quotients import quick_quotient
+from .._engine.definition import Elementwise
+from .._engine.dtypes import has_headroom, widen
+from .._engine.entry import run
+from .._numerics.elementary import atan2
+from .._numerics.product import product
 
 # (limit, scale): the square of a number beyond the limit, or below its reciprocal, needs the scale.
 _SCALING = {torch.float32: (2.0**50, 2.0**90), torch.float64: (2.0**400, 2.0**700)}
@@ -40,17 +38,6 @@ def _square(a: Tensor, b: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
     return square, (scale,)
 
 
-def _quick_square(a: Tensor, b: Tensor) -> Tensor:
-    """`a**2 + b**2`; NaN where that leaves the range, and 1 at the origin for gradients of 0."""
-    square, limit = torch.addcmul(a * a, b, b), SMALLEST_NORMAL[a.dtype] * 4
-    low, high = square.aminmax()
-    if low.item() >= limit and high.item() < math.inf:
-        return square
-    square.sub_((a.abs() + b.abs()).sign_().sub_(1))
-    # Adding 0 times itself turns inf into NaN.
-    return distrust_below(square.add_(square, alpha=0), square, limit)
-
-
 def _is_origin(a: Tensor, b: Tensor) -> Tensor:
     return (a == 0) & (b == 0)
 
@@ -58,29 +45,18 @@ def _is_origin(a: Tensor, b: Tensor) -> Tensor:
 class SafeHypot(Elementwise):
     arguments = ("input", "other")
 
-    def value(self, a: Tensor, b: Tensor) -> Tensor:
+    def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         square, scale = _scaled_square(a, b)
         return square.sqrt() / scale
 
-    def gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         a, b = clamp_finite(a), clamp_finite(b)
         square, scales = _square(a, b)
         return product(grad, b if wrt else a, *scales, over=(square.sqrt(),))
 
-    def flat(self, wrt: int, a: Tensor, b: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
         own, other = (b, a) if wrt else (a, b)
         return _is_origin(a, b) | (is_finite(own) & is_infinite(other))
-
-    def quick_value(self, a: Tensor, b: Tensor) -> Tensor:
-        return torch.hypot(a, b)
-
-    def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor]:
-        return (_quick_square(a, b).sqrt_(),)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, length: Tensor
-    ) -> Tensor:
-        return quick_quotient(b if wrt else a, length).mul_(grad)
 
 
 class SafeComplexAbs(SafeHypot):
@@ -90,47 +66,31 @@ class SafeComplexAbs(SafeHypot):
 class SafeAbs(Elementwise):
     can_overflow = False
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return x.abs()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad * torch.where(is_nan(x), x, x.sign())
 
-    def flat(self, wrt: int, x: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return x == 0
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        # Adding 0 times x keeps the NaN that `sign` drops.
-        return x.sign().mul_(grad).add_(x, alpha=0)
 
 
 class SafeAtan2(Elementwise):
     arguments = ("input", "other")
 
-    def value(self, y: Tensor, x: Tensor) -> Tensor:
+    def value(self, call: Call, y: Tensor, x: Tensor) -> Tensor:
         return torch.where(_is_origin(y, x), 0, atan2(y, x))
 
-    def gradient(self, wrt: int, grad: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, y: Tensor, x: Tensor) -> Tensor:
         square, scales = _square(y, x)
         return product(grad, -y if wrt else x, *scales, *scales, over=(square,))
 
-    def pole(self, y: Tensor, x: Tensor) -> Tensor:
+    def pole(self, call: Call, y: Tensor, x: Tensor) -> Tensor:
         return _is_origin(y, x)
 
-    def flat(self, wrt: int, y: Tensor, x: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, y: Tensor, x: Tensor) -> Tensor:
         return _is_origin(y, x) | is_infinite(torch.maximum(y.abs(), x.abs()))
-
-    def quick_value(self, y: Tensor, x: Tensor) -> Tensor:
-        return gated(y.abs() + x.abs(), torch.atan2(y, x))
-
-    def quick_shared(self, y: Tensor, x: Tensor) -> tuple[Tensor]:
-        return (_quick_square(y, x),)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, y: Tensor, x: Tensor, square: Tensor
-    ) -> Tensor:
-        result = quick_quotient(y if wrt else x, square).mul_(grad)
-        return result.neg_() if wrt else result
 
 
 class SafeComplexAngle(SafeAtan2):
@@ -140,21 +100,15 @@ class SafeComplexAngle(SafeAtan2):
 class SafeAngle(Elementwise):
     can_overflow = False
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return torch.where(x < 0, torch.pi, torch.where(is_nan(x), x, 0))
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         # Only a NaN gets past `flat`.
         return grad * x
 
-    def flat(self, wrt: int, x: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return ~is_nan(x)
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        return x.angle()
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return x - x
 
 
 def _parts(function: str, input: Tensor) -> tuple[Tensor, ...] | None:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan, product
-from .._engine.call import run
-from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, widen
-from .._engine.elementwise import Elementwise
-from .._engine.quick import distrust_below, gated, lowest, where_positive
-from .quotients import distrust_underflow
+from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.dtypes import LARGEST, has_headroom, widen
+from .._engine.entry import run
+from .._numerics.product import product
 
 
 def power(x: Tensor, p: Tensor) -> Tensor:
@@ -47,65 +46,22 @@ def _with_sign(size: Tensor, x: Tensor, p: Tensor) -> Tensor:
     return torch.where((x < 0) & _is_fractional(p / 2), -size, size)
 
 
-class Power(Elementwise):
-    """What the two powers share. They differ in what a negative base gives."""
+def _slope(wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
+    """`grad` times a slope of `abs(x)**p`, for x other than 0."""
+    base, exponent = clamp_finite(torch.where(x == 0, 1, x)), clamp_finite(p)
+    factors = power_factors(base.abs(), exponent)
+    # Narrowed at once, since selecting among float64s is slow in a kernel.
+    if wrt == 1:
+        return product(grad, widen(base.abs()).log(), *factors).to(x.dtype)
+    # p * x**p / x, since rounding p - 1 would cost up to log(x) ULP.
+    return product(grad, exponent, *factors, over=(base,)).to(x.dtype)
 
+
+class SafePow(Elementwise):
     arguments = ("input", "exponent")
     counterpart = "pow.Tensor_Tensor"
-    #: Whether a negative base is inside the domain for every exponent.
-    signed: ClassVar[bool] = False
 
     fill: float
-
-    def slope(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
-        """`grad` times a slope of `abs(x)**p`, for x other than 0."""
-        base, exponent = clamp_finite(torch.where(x == 0, 1, x)), clamp_finite(p)
-        factors = power_factors(base.abs(), exponent)
-        # Narrowed at once, since selecting among float64s is slow in a kernel.
-        if wrt == 1:
-            return product(grad, widen(base.abs()).log(), *factors).to(x.dtype)
-        # p * x**p / x, since rounding p - 1 would cost up to log(x) ULP.
-        return product(grad, exponent, *factors, over=(base,)).to(x.dtype)
-
-    def quick_base(self, x: Tensor, p: Tensor) -> Tensor:
-        return x
-
-    def quick_power(self, base: Tensor, p: Tensor) -> Tensor:
-        return base.pow(p)
-
-    def quick_value(self, x: Tensor, p: Tensor) -> Tensor:
-        base = self.quick_base(x, p)
-        # Adding 0 times the operands keeps a NaN that `pow` would drop.
-        result = self.quick_power(base, p).add_(x, alpha=0).add_(p, alpha=0)
-        if lowest(p) >= 0:
-            return result
-        return gated(base.abs() + p.sign().add_(1), result, self.fill)
-
-    def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Any, ...]:
-        """The base's size unless all are positive, the base with 1 for 0, and its power."""
-        base = self.quick_base(x, p)
-        size = None if lowest(base) > 0 else base.abs()
-        if size is not None:
-            base = torch.eq(base, 0, out=torch.empty_like(base)).add_(base)
-        whole = self.quick_power(base, p).add_(p, alpha=0)
-        # The margin keeps its product with the logarithm of a base next to 1 from underflowing.
-        limit = SMALLEST_NORMAL[x.dtype] / torch.finfo(x.dtype).eps * 2
-        return size, base, distrust_below(whole, whole if size is None else whole.abs(), limit)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor, *shared: Any) -> Tensor:
-        size, base, whole = shared
-        if wrt == 1:
-            result = ((base.log() if size is None else base.abs().log_()) * whole).mul_(grad)
-            return result if size is None else where_positive(size if self.signed else x, result)
-        slope = distrust_underflow((whole / base).mul_(p), p)
-        if size is None:
-            return slope.mul_(grad)
-        # At a base of 0 only the first power has a slope, which is that at 1.
-        is_first = torch.eq(p.expand_as(slope), 1, out=torch.empty_like(slope))
-        return where_positive(is_first.add_(size), slope).add_(p, alpha=0).mul_(grad)
-
-
-class SafePow(Power):
     #: The exponent, if it is the Python number 2 or 3. Those are common, and plain products.
     degree: int | None = None
 
@@ -115,28 +71,28 @@ class SafePow(Power):
     def times_lower_power(self, factor: Tensor, x: Tensor) -> Tensor:
         return factor * x if self.degree == 2 else factor * x * x
 
-    def value(self, x: Tensor, p: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
         if self.degree:
             return self.times_lower_power(x, x)
         x = self.base(x, p)
         return _with_sign(power(x.abs(), p), x, p)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
         if wrt == 1:
-            return self.slope(wrt, grad, x, p)
+            return _slope(wrt, grad, x, p)
         # A slope of 0 at 0 stops any gradient, but unlike `flat` keeps the second derivative.
         harmless = torch.where((x != 0) | is_finite(grad), grad, 0)
         if self.degree:
             return self.times_lower_power(harmless, x) * self.degree
-        slope = self.slope(wrt, _with_sign(grad, x, p), x, p)
+        slope = _slope(wrt, _with_sign(grad, x, p), x, p)
         # Of the whole powers, only x and x**2 have a first or second derivative at 0.
         at_zero = torch.where(p == 1, grad, harmless * torch.where(x == 0, 2 * x, 0))
         return torch.where((x == 0) & (p == p), at_zero, slope)
 
-    def pole(self, x: Tensor, p: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
         return (self.base(x, p) == 0) & (p < 0)
 
-    def flat(self, wrt: int, x: Tensor, p: Tensor) -> Tensor | None:
+    def flat(self, call: Call, wrt: int, x: Tensor, p: Tensor) -> Tensor | None:
         if self.degree:
             return None
         if wrt == 1:
@@ -144,48 +100,31 @@ class SafePow(Power):
         at_zero = (self.base(x, p) == 0) & (p != 1) & (p != 2) & (p == p)
         return at_zero | (is_infinite(x) & (p < 1))
 
-    def outside(self, x: Tensor, p: Tensor) -> Tensor:
-        return ((x < 0) & _is_fractional(p)) | self.pole(x, p)
-
-    def quick_base(self, x: Tensor, p: Tensor) -> Tensor:
-        if lowest(x) >= 0:
-            return x
-        # An infinite exponent counts as whole.
-        return x - where_positive(p.frac().abs_().nan_to_num_(0), x.clamp_max(0))
-
-    def quick_value(self, x: Tensor, p: Tensor) -> Tensor:
-        return self.value(x, p) if self.degree else super().quick_value(x, p)
-
-    def quick_shared(self, x: Tensor, p: Tensor) -> tuple[Any, ...]:
-        return () if self.degree else super().quick_shared(x, p)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor, *shared: Any) -> Tensor:
-        if self.degree:
-            return self.times_lower_power(grad, x).mul_(self.degree)
-        return super().quick_gradient(wrt, grad, x, p, *shared)
+    def outside(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
+        return ((x < 0) & _is_fractional(p)) | self.pole(call, x, p)
 
 
-class SignedPow(Power):
-    signed = True
+class SignedPow(Elementwise):
+    arguments = ("input", "exponent")
+    counterpart = "pow.Tensor_Tensor"
 
-    def value(self, x: Tensor, p: Tensor) -> Tensor:
+    fill: float
+
+    def value(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
         size = torch.where((x == 0) & (p == 0), 0, power(x.abs(), p))
         return torch.where(x < 0, -size, size)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
-        slope = self.slope(wrt, torch.where(x < 0, -grad, grad), x, p)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
+        slope = _slope(wrt, torch.where(x < 0, -grad, grad), x, p)
         return slope if wrt == 1 else torch.where((x == 0) & (p == 1), grad, slope)
 
-    def pole(self, x: Tensor, p: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
         return (x == 0) & (p < 0)
 
-    def flat(self, wrt: int, x: Tensor, p: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, x: Tensor, p: Tensor) -> Tensor:
         if wrt == 1:
             return (x == 0) | (is_infinite(x) & (p < 0))
         return ((x == 0) & (p != 1) & (p == p)) | (is_infinite(x) & (p < 1))
-
-    def quick_power(self, base: Tensor, p: Tensor) -> Tensor:
-        return base.abs().pow(p).mul_(base.sign())
 
 
 def safe_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0.0) -> Tensor:

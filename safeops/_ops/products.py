@@ -6,27 +6,22 @@ import torch
 from torch import Tensor
 
 from .._engine.arithmetic import is_infinite
-from .._engine.call import run
-from .._engine.elementwise import Elementwise
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
 
 
 class SafeMul(Elementwise):
     arguments = ("input", "other")
 
-    def value(self, a: Tensor, b: Tensor) -> Tensor:
-        return torch.where(self.pole(a, b), 0, a * b)
+    def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(self.pole(call, a, b), 0, a * b)
 
-    def gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return grad * (b if wrt == 0 else a)
 
-    def pole(self, a: Tensor, b: Tensor) -> Tensor:
+    def pole(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         return ((a == 0) & is_infinite(b)) | (is_infinite(a) & (b == 0))
-
-    def quick_value(self, a: Tensor, b: Tensor) -> Tensor:
-        return a * b
-
-    def quick_gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return self.gradient(wrt, grad, a, b)
 
 
 def safe_mul(input: Tensor | float, other: Tensor | float) -> Tensor:

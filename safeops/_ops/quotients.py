@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import product
-from .._engine.call import run
-from .._engine.dtypes import SMALLEST_NORMAL
-from .._engine.elementwise import Elementwise
-from .._engine.quick import distrust_below, gated, lowest, where_positive
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.product import product
 
 
-def distrust_underflow(result: Tensor, factor: Tensor, margin: int = 1) -> Tensor:
-    """For shortcuts: NaN where `result` has lost digits, unless a `factor` of 0 makes it exact."""
-    size, limit = result.abs(), SMALLEST_NORMAL[result.dtype] * margin
-    if lowest(size) >= limit:
-        return result
-    return distrust_below(result, size.sub_(factor.sign().abs_().sub_(1)), limit)
-
-
-def quick_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """For shortcuts: `a / b`, and NaN where that underflows before `grad` meets it."""
-    return distrust_underflow(a / b, a)
-
-
-class Quotient(Elementwise):
+class SafeDiv(Elementwise):
     """The last input is the denominator."""
+
+    arguments: ClassVar[tuple[str, ...]] = ("input", "other")
 
     fill: float
     min_abs: float | None
@@ -38,63 +28,33 @@ class Quotient(Elementwise):
         held = torch.where(b < 0, -self.min_abs, torch.ones_like(b) * self.min_abs)
         return torch.where(b.abs() < self.min_abs, held, b)
 
-    def pole(self, *inputs: Tensor) -> Tensor | None:
-        return inputs[-1] == 0 if self.min_abs is None else None
-
-    def flat(self, wrt: int, *inputs: Tensor) -> Tensor | None:
-        return self.outside(*inputs) if wrt == len(inputs) - 1 else self.pole(*inputs)
-
-    def outside(self, *inputs: Tensor) -> Tensor:
-        return inputs[-1] == 0 if self.min_abs is None else inputs[-1].abs() < self.min_abs
-
-
-class SafeDiv(Quotient):
-    arguments = ("input", "other")
-
-    def value(self, a: Tensor, b: Tensor) -> Tensor:
+    def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         return a / self.divisor(b)
 
-    def gradient(self, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         if wrt == 0:
             return grad / self.divisor(b)
         return product(-grad, a, over=(b, b))
 
-    def quick_value(self, a: Tensor, b: Tensor) -> Tensor | None:
-        if self.min_abs is not None:
-            return None
-        (gate,) = self.quick_shared(a, b)
-        if gate is not None:
-            return where_positive(gate, a / b, self.fill)
-        self.remember(gate)
-        return a / b
+    def pole(self, call: Call, *inputs: Tensor) -> Tensor | None:
+        return inputs[-1] == 0 if self.min_abs is None else None
 
-    def quick_shared(self, a: Tensor, b: Tensor) -> tuple[Tensor | None]:
-        size = b.abs()
-        return (None if lowest(size) > 0 else size,)
+    def flat(self, call: Call, wrt: int, *inputs: Tensor) -> Tensor | None:
+        return self.outside(call, *inputs) if wrt == len(inputs) - 1 else self.pole(call, *inputs)
 
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, a: Tensor, b: Tensor, gate: Tensor | None
-    ) -> Tensor | None:
-        if self.min_abs is not None:
-            return None
-        result = distrust_underflow((a / b).div_(b), a).mul_(grad).neg_() if wrt else grad / b
-        return result if gate is None else where_positive(gate, result)
+    def outside(self, call: Call, *inputs: Tensor) -> Tensor:
+        return inputs[-1] == 0 if self.min_abs is None else inputs[-1].abs() < self.min_abs
 
 
-class SafeReciprocal(Quotient):
+class SafeReciprocal(SafeDiv):
+    arguments = ("input",)
     counterpart = "reciprocal"
 
-    def value(self, x: Tensor) -> Tensor:
-        return self.divisor(x).reciprocal()
+    def value(self, call: Call, *inputs: Tensor) -> Tensor:
+        return self.divisor(inputs[0]).reciprocal()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return -grad / x / x
-
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        return gated(x.abs(), x.reciprocal(), self.fill) if self.min_abs is None else None
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
-        return gated(x.abs(), (grad / x).div_(x).neg_()) if self.min_abs is None else None
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *inputs: Tensor) -> Tensor:
+        return -grad / inputs[0] / inputs[0]
 
 
 def safe_div(

@@ -6,44 +6,30 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.call import run
-from .._engine.elementwise import Elementwise
-from .._engine.quick import gated, number, where_positive
-from .edges import Bounded
-
-
-def root(x: Tensor) -> Tensor:
-    """The square root, and 0 with all derivatives 0 at and below 0."""
-    return torch.where(x <= 0, 0, torch.where(x <= 0, 1, x).sqrt())
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.edges import Bounded
+from .._numerics.elementary import root
 
 
 class SafeSqrt(Elementwise):
     max_slope: float | None
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return x.clamp_min(0).sqrt()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         if self.max_slope is None:
             return grad / (2 * x.sqrt())
-        capped = 2 * self.value(x) * self.max_slope <= 1
+        capped = 2 * self.value(call, x) * self.max_slope <= 1
         return torch.where(capped, grad * self.max_slope, grad / (2 * root(x.where(~capped, 1))))
 
-    def flat(self, wrt: int, x: Tensor) -> Tensor | None:
+    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor | None:
         return x <= 0 if self.max_slope is None else None
 
-    def outside(self, x: Tensor) -> Tensor:
+    def outside(self, call: Call, x: Tensor) -> Tensor:
         return x < 0
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        return x.relu().sqrt_()
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        twice = self.quick_value(x)
-        twice.add_(twice)
-        if self.max_slope is None:
-            return where_positive(x, torch.div(grad, twice, out=twice))
-        return twice.reciprocal_().clamp_max_(self.max_slope).mul_(grad)
 
 
 class SafeRsqrt(Bounded):
@@ -51,44 +37,30 @@ class SafeRsqrt(Bounded):
 
     fill: float
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         # Inductor turns the reciprocal of a root into `rsqrt`, which flushes subnormals on CUDA.
         return torch.ones_like(x) / x.sqrt()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / (-2 * x.sqrt()) / x
 
-    def pole(self, x: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Tensor) -> Tensor:
         return x <= 0
 
-    def outside(self, x: Tensor) -> Tensor:
+    def outside(self, call: Call, x: Tensor) -> Tensor:
         return x <= 0
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        return gated(x, x.rsqrt(), self.fill)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return gated(x, x.rsqrt().mul_(number(-0.5, x)).mul_(grad).div_(x))
 
 
 class Sqrt1pm1(Bounded):
     def margin(self, x: Tensor) -> Tensor:
         return 1 + x
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         whole = (1 + x).clamp_min(0).sqrt()
         return torch.where((x > -0.75) & (x < 3), x / (1 + whole), whole - 1)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / (2 * (1 + x).sqrt())
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        x = x.clamp_min(-1)
-        return x.div_((x + number(1, x)).sqrt_().add_(number(1, x)))
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        twice = (x + number(1, x)).relu_().sqrt_().mul_(number(2, x))
-        return gated(twice, grad / twice)
 
 
 def safe_sqrt(input: Tensor, *, max_slope: float | None = None) -> Tensor:

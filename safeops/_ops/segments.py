@@ -2,193 +2,71 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.call import run
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.operator import Operands, divided_sum
-from .._engine.quick import distrust_below, gated, is_within, number, quick_exp_
+from .._engine.arithmetic import divided_sum
+from .._engine.call import Call
+from .._engine.dtypes import cast
+from .._engine.entry import run
+from .._numerics.rows import RowOperator, rows_of
 from .extremes import MaskedAmax
-from .groups import QuickSegments, Segments
-from .rows import RowOperator, one_axis
 from .softmax import MaskedLogsumexp, MaskedSoftmax, log_fill
 from .variances import MaskedStd, spread_options
 
-# Below this, the deviations would be subnormal in float32.
-_LEAST_SQUARES = 2.0**-180
-# Nearer to 0 a logsumexp has lost its tail, and further out float64 the digits of its terms.
-_LEAST_LOG, _LARGEST_LOG = 1e-8, 460.0
 
-
-class Segmented(RowOperator):
-    """Runs a masked operator's formulas on (input, index)."""
-
-    aligned = False
-    length_option = "num_segments"
-
-    num_segments: int
-
-    def needs_headroom(self, operands: Operands) -> bool:
-        # A scatter adds its terms one after the other.
-        return True
-
-    def rows(self, x: Tensor, mask: Any) -> Segments:
-        return Segments(self, mask, self.num_segments)
-
-    def quick_rows(self, x: Tensor, mask: Any) -> QuickSegments:
-        return QuickSegments(self, mask, self.num_segments)
-
-    def has_shortcut(self) -> bool:
-        return self.num_segments > 0
-
-
-class SegmentMean(Segmented):
+class SegmentMean(RowOperator):
     fill: float
 
-    def statistics(self, x: Tensor, index: Tensor) -> tuple[Tensor]:
-        return (self.rows(x, index).count(x),)
+    def statistics(self, call: Call, x: Tensor, index: Tensor) -> tuple[Tensor]:
+        return (rows_of(call, index).count(x),)
 
-    def value(self, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
-        rows = self.rows(x, index)
+    def value(self, call: Call, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
+        rows = rows_of(call, index)
         return divided_sum(
             lambda scale: rows.sum(x if scale == 1 else x * scale), count.clamp_min(1), like=x
         )
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
-        return self.rows(x, index).spread(grad / cast(count.clamp_min(1), grad.dtype))
+    def gradient(
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, index: Tensor, count: Tensor
+    ) -> Tensor:
+        return rows_of(call, index).spread(grad / cast(count.clamp_min(1), grad.dtype))
 
-    def pole(self, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
         return count == 0
 
-    def flat(self, wrt: int, *operands: Any) -> None:
+    def flat(self, call: Call, wrt: int, *operands: Any) -> None:
         """`spread` has given padding its 0."""
 
-    def quick_shared(self, x: Tensor, index: Tensor) -> tuple[Segments, Tensor]:
-        rows = self.quick_rows(x, index)
-        return rows, rows.count(x)
 
-    def quick_value(self, x: Tensor, index: Tensor) -> Tensor:
-        rows, count = self.quick_shared(x, index)
-        self.remember(rows, count)
-        return gated(count, rows.sum(x).div_(count), self.fill)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, index: Tensor, rows: Segments, count: Tensor
-    ) -> Tensor:
-        return rows.spread(grad / cast(count, grad.dtype))
+class SegmentAmax(MaskedAmax):
+    pass
 
 
-# A dataclass takes its bases' fields last base first, so `num_segments` follows the options.
-class SegmentAmax(Segmented, MaskedAmax):
-    num_segments: int
+class SegmentStd(MaskedStd):
+    pass
 
 
-class SegmentStd(Segmented, MaskedStd):
-    """Scatters are slow, so where float64 has digits to spare the shortcut takes one pass."""
-
-    num_segments: int
-
-    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        """The rows, their means, sums of squared deviations and divisors."""
-        if not has_headroom(x):
-            return super().quick_shared(x, mask)
-        rows = self.quick_rows(x, mask)
-        count, total = rows.count(x), rows.sum(x)
-        raw, mean = rows.sum(x, lambda wide: wide.mul_(wide)), total / count
-        squares = torch.addcmul(raw, mean, total, value=-1)
-        # Each addition may have rounded by 2**-53 of the raw sum.
-        margin = torch.addcmul(squares, raw, count, value=-(2.0**-28), out=raw)
-        distrust_below(squares, margin, _LEAST_SQUARES)
-        return rows, mean, squares, count - number(self.correction, count)
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        if not has_headroom(x):
-            return super().quick_value(x, mask)
-        *_, squares, divisor = shared = self.quick_shared(x, mask)
-        self.remember(*shared)
-        return gated(divisor, (squares / divisor).sqrt_(), self.fill)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
-    ) -> Tensor | None:
-        if not has_headroom(x):
-            return super().quick_gradient(wrt, grad, x, mask, *shared)
-        rows, mean, squares, divisor = shared
-        slope = gated(divisor, squares.mul_(divisor).rsqrt_().mul_(grad))
-        rounded = mean.float()
-        deviations = (x - rows.spread(rounded)).sub_(rows.spread(mean.sub_(rounded).float()))
-        result: Tensor = rows.quick_keep(deviations).mul_(rows.spread_narrowed(slope))
-        return result
-
-
-class SegmentLogsumexp(Segmented, MaskedLogsumexp):
+class SegmentLogsumexp(MaskedLogsumexp):
     counterpart = None
 
-    num_segments: int
 
-    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        """The rows and their sums of exp(x), for which float64 needs no slow maximum."""
-        if not has_headroom(x):
-            return ()
-        rows = self.quick_rows(x, mask)
-        return rows, rows.sum(x, quick_exp_)
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        if not (shared := self.quick_shared(x, mask)):
-            return None
-        self.remember(*shared)
-        rows, total = shared
-        result: Tensor = total.log()
-        size = result.abs()
-        if is_within(size, _LEAST_LOG, _LARGEST_LOG):
-            return result
-        result.masked_fill_((size < _LEAST_LOG) | (size > _LARGEST_LOG), math.nan)
-        return torch.where(rows.count(x) > 0, result, self.fill)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
-    ) -> Tensor | None:
-        if not shared:
-            return None
-        rows, total = shared
-        # A total that overflows must not turn its group into finite zeros.
-        share = rows.spread_narrowed(widen(grad).div_(total).add_(total, alpha=0))
-        result: Tensor = rows.quick_keep(rows.checked_masses(x.exp(), x, total).mul_(share))
-        return result
-
-
-class SegmentSoftmax(Segmented, MaskedSoftmax):
+class SegmentSoftmax(MaskedSoftmax):
     counterpart = None
 
-    num_segments: int
 
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        rows, masses = self.quick_rows(x, mask), x.exp()
-        total = rows.quick_sum(masses)
-        # A total that overflows must not turn its group into finite zeros.
-        divisor = rows.spread(total.add_(total, alpha=0))
-        return rows.quick_keep(rows.checked_masses(masses, x, total).div_(divisor))
-
-
-def _segment_count(function: str, num_segments: int) -> int:
-    count = check.integer(function, "num_segments", num_segments)
-    if count < 0:
-        raise ValueError(f"{function}: num_segments must be at least 0, got {count}.")
-    return count
-
-
-def _run_segmented(op: Segmented, input: Tensor, index: Tensor, dim: int) -> Tensor:
+def _run_segmented(op: RowOperator, input: Tensor, index: Tensor, count: int, dim: int) -> Tensor:
     name = op.name
+    if (count := check.integer(name, "num_segments", count)) < 0:
+        raise ValueError(f"{name}: num_segments must be at least 0, got {count}.")
     check.tensor(name, "input", input)
     check.tensor(name, "index", index)
     if not input.ndim:
         raise ValueError(f"{name}: input must have an axis to group, got 0-d. Pass input[None].")
-    dims = one_axis(name, dim, input.ndim)
+    dims = check.one_axis(name, dim, input.ndim)
     if index.is_floating_point() or index.dtype is torch.bool:
         raise TypeError(f"{name}: index must hold integers, got {index.dtype}. Pass index.long().")
     if index.ndim != 1 or index.shape[0] != input.shape[dims[0]]:
@@ -198,14 +76,14 @@ def _run_segmented(op: Segmented, input: Tensor, index: Tensor, dim: int) -> Ten
             "Pass a 1-D index, and the dim that it runs along."
         )
     index = index.long()
-    if check.can_look_at(index) and (highest := index.max().item()) >= op.num_segments:
+    if check.can_look_at(index) and (highest := index.max().item()) >= count:
         raise ValueError(
-            f"{name}: index must be below num_segments={op.num_segments}, got {highest}. "
+            f"{name}: index must be below num_segments={count}, got {highest}. "
             "Raise num_segments, or mark padding with -1."
         )
     shape = [1] * input.ndim
     shape[dims[0]] = index.shape[0]
-    return run(op, input, index.reshape(shape), dims=dims, keepdim=True)
+    return run(op, input, index.reshape(shape), dims=dims, keepdim=True, segments=count)
 
 
 def segment_mean(
@@ -234,9 +112,8 @@ def segment_mean(
     Edges:
         Padding, even NaN or inf, has no effect and gets gradient 0.
     """
-    name = "segment_mean"
-    op = SegmentMean(_segment_count(name, num_segments), check.number(name, "fill", fill))
-    return _run_segmented(op, input, index, dim)
+    op = SegmentMean(check.number("segment_mean", "fill", fill))
+    return _run_segmented(op, input, index, num_segments, dim)
 
 
 def segment_amax(
@@ -263,9 +140,8 @@ def segment_amax(
     Edges:
         Ties share the gradient equally. Padding has no effect and gets gradient 0.
     """
-    name = "segment_amax"
-    op = SegmentAmax(check.number(name, "fill", fill), _segment_count(name, num_segments))
-    return _run_segmented(op, input, index, dim)
+    op = SegmentAmax(check.number("segment_amax", "fill", fill))
+    return _run_segmented(op, input, index, num_segments, dim)
 
 
 def segment_std(
@@ -299,9 +175,8 @@ def segment_std(
     Edges:
         A constant group gives exactly 0. It, a filled group and padding get gradient 0.
     """
-    name = "segment_std"
-    op = SegmentStd(*spread_options(name, correction, fill), _segment_count(name, num_segments))
-    return _run_segmented(op, input, index, dim)
+    op = SegmentStd(*spread_options("segment_std", correction, fill))
+    return _run_segmented(op, input, index, num_segments, dim)
 
 
 def segment_logsumexp(
@@ -328,9 +203,8 @@ def segment_logsumexp(
         Padding and ``-inf`` get gradient 0, and a group of only ``-inf`` gives ``-inf``.
         Several ``+inf`` give ``inf`` and share the gradient.
     """
-    name = "segment_logsumexp"
-    op = SegmentLogsumexp(log_fill(name, fill), _segment_count(name, num_segments))
-    return _run_segmented(op, input, index, dim)
+    op = SegmentLogsumexp(log_fill("segment_logsumexp", fill))
+    return _run_segmented(op, input, index, num_segments, dim)
 
 
 def segment_softmax(input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0) -> Tensor:
@@ -354,5 +228,5 @@ def segment_softmax(input: Tensor, index: Tensor, num_segments: int, *, dim: int
         Padding and ``-inf`` have probability 0 and gradient 0, and a group of only ``-inf`` is
         all 0. Several ``+inf`` share the mass.
     """
-    op = SegmentSoftmax(_segment_count("segment_softmax", num_segments))
-    return _run_segmented(op, input, index, dim)
+    op = SegmentSoftmax()
+    return _run_segmented(op, input, index, num_segments, dim)

@@ -7,81 +7,44 @@ import math
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import magnitude
-from .._engine.call import run
+from .._engine.call import Call
+from .._engine.definition import Elementwise
 from .._engine.dtypes import SMALLEST
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import SplitExp, log1p, log1p_of_fraction, split_exp
-from .._engine.quick import distrust_below, gated, number
-from .edges import Bounded, gap_below_one
-
-
-def decay(x: Tensor, error: Tensor | None = None) -> SplitExp:
-    """`exp(-|x + error|)`, where `error` is what rounding took from x."""
-    return split_exp(-magnitude(x), None if error is None else torch.where(x < 0, error, -error))
-
-
-def times_sigmoid(
-    factor: Tensor, x: Tensor, error: Tensor | None = None, *, mirrored: bool = False
-) -> Tensor:
-    """`factor * sigmoid(x + error)`, or of minus that, where the sigmoid alone may underflow."""
-    tail = decay(x, error)
-    below, above = (factor, tail.times(factor)) if mirrored else (tail.times(factor), factor)
-    return torch.where(x < 0, below, above) / (1 + tail.whole())
-
-
-def quick_times_sigmoid(factor: Tensor, x: Tensor) -> Tensor:
-    sigmoid = x.sigmoid()
-    return distrust_below(sigmoid, sigmoid).mul_(factor)
-
-
-def softplus(x: Tensor) -> Tensor:
-    return x.clamp_min(0) + log1p_of_fraction((-x.abs()).exp())
+from .._engine.entry import run
+from .._numerics.edges import Bounded, gap_below_one
+from .._numerics.elementary import log1p
+from .._numerics.logistic import decay, softplus, times_sigmoid
 
 
 class StableSigmoid(Elementwise):
     can_overflow = False
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         tail = (-x.abs()).exp()
         return torch.where(x < 0, tail, 1) / (1 + tail)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         tail = decay(x)
         total = 1 + tail.whole()
         return tail.times(grad) / (total * total)
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        result = x.sigmoid()
-        return distrust_below(result, result)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        tail = x.abs().neg_().sigmoid_()
-        return distrust_below(torch.addcmul(tail, tail, tail, value=-1).mul_(grad), tail)
 
 
 class StableLogsigmoid(Elementwise):
     can_overflow = False
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return -softplus(-x)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return times_sigmoid(grad, x, mirrored=True)
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.logsigmoid(x)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return quick_times_sigmoid(grad, -x)
 
 
 class SafeLogit(Bounded):
     def margin(self, x: Tensor) -> Tensor:
         return x * (1 - x)
 
-    def value(self, x: Tensor) -> Tensor:
-        dtype = self.input_dtypes[0]
+    def value(self, call: Call, x: Tensor) -> Tensor:
+        dtype = call.input_dtypes[0]
         x = x.clamp_max(1 - gap_below_one(dtype))
         smaller = torch.minimum(x, 1 - x)
         # The reciprocal of a subnormal overflows.
@@ -91,19 +54,11 @@ class SafeLogit(Bounded):
         size = torch.where(x <= 0, -math.log(SMALLEST[dtype]), size)
         return torch.where(x < 0.5, -size, size)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / self.margin(x)
 
-    def outside(self, x: Tensor) -> Tensor:
+    def outside(self, call: Call, x: Tensor) -> Tensor:
         return self.margin(x) <= 0
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        rest, lead = number(1, x) - x, number(-1, x).add(x, alpha=2)
-        return lead.abs().div_(torch.minimum(x, rest, out=rest).relu_()).log1p_().copysign_(lead)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        margin = (number(1, x) - x).mul_(x)
-        return gated(margin, grad / margin)
 
 
 def stable_sigmoid(input: Tensor) -> Tensor:

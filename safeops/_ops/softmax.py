@@ -9,102 +9,51 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._engine import check, compat, holding
+from .._engine import check
+from .._engine.call import Call
 from .._engine.dtypes import LARGEST
-from .._engine.operator import Operands
-from .._engine.quick import where_positive
-from .distribution import SUMMARY_SIZE, Distribution
-from .quick_distribution import QuickDistribution
-from .rows import RowOperator, converted, run_masked
-
-
-class LogSpaceOperator(RowOperator):
-    """Its statistics begin with the rows' `Summary`."""
-
-    def distribution(self, x: Tensor, mask: Any, *statistics: Tensor) -> Distribution:
-        return Distribution(self.rows(x, mask), x, statistics)
-
-    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        return self.distribution(x, mask).summary
-
-    def flat(self, wrt: int, *operands: Any) -> Tensor:
-        return self.distribution(*operands).logits == -math.inf
-
-    def outside(self, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
-        return softmax.is_empty() if self.reduces else softmax.each(softmax.is_empty()) > 0
-
-    def quick_distribution(self, x: Tensor, mask: Any) -> QuickDistribution:
-        """For `quick_value`: remembers the peaks, which `quick_gradient` can do without."""
-        softmax = QuickDistribution(self.quick_rows(x, mask), x)
-        self.remember(softmax.peak)
-        return softmax
+from .._engine.entry import run_masked
+from .._numerics.distribution import SUMMARY_SIZE, LogSpaceOperator, softmax_of
+from .._numerics.rows import rows_of
 
 
 class MaskedSoftmax(LogSpaceOperator):
     counterpart: ClassVar[str | None] = "softmax.int"
     reduces = False
     can_overflow = False
-    holds_result = is_memory_bound = True
 
-    def value(self, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
         return softmax.rows.keep(softmax.probabilities())
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
-        return softmax.pull_probabilities(softmax.without_impossible(grad), self.result)
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        return QuickDistribution(self.quick_rows(x, mask), x).probabilities()
-
-    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        held = holding.take(self)
-        return (self.quick_value(x, mask) if held is None else held,)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, mask: Any, p: Tensor) -> Tensor:
-        rows = self.quick_rows(x, mask)
-        grad = rows.quick_keep(compat.zero_at_or_below(grad, x, -math.inf))
-        return rows.balanced(rows.balanced(grad.mul_(p), p), p)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
+        return softmax.pull_probabilities(softmax.without_impossible(grad))
 
 
 class MaskedLogSoftmax(LogSpaceOperator):
     counterpart = "log_softmax.int"
     reduces = False
-    is_memory_bound = True
 
     fill: float
 
-    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        softmax = self.distribution(x, mask)
+    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        softmax = softmax_of(call, x, mask)
         return *softmax.summary, softmax.log_total()
 
-    def value(self, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
         return softmax.gap() - softmax.each(operands[-1])
 
-    def infinite(self, value: Tensor, operands: Operands, statistics: Operands) -> Tensor:
-        return self.distribution(*operands, *statistics).is_impossible()
+    def infinite(self, call: Call, value: Tensor, *operands: Any) -> Tensor:
+        return softmax_of(call, *operands).is_impossible()
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
         return softmax.pull_log_probabilities(softmax.without_impossible(grad))
 
-    def pole(self, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor | None:
-        return self.rows(x, mask).dropped()
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor:
-        softmax = self.quick_distribution(x, mask)
-        log_total = softmax.excess().relu_().log1p_()
-        result = softmax.gap().sub_(log_total)
-        return result if softmax.gate is None else where_positive(softmax.gate, result, self.fill)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, peak: Tensor | None = None
-    ) -> Tensor:
-        softmax = QuickDistribution(self.quick_rows(x, mask), x, peak)
-        rows, p = softmax.rows, softmax.probabilities()
-        return rows.balanced(rows.balanced(softmax.without_impossible(grad), p), p)
+    def pole(self, call: Call, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor | None:
+        return rows_of(call, mask).dropped()
 
 
 class MaskedLogsumexp(LogSpaceOperator):
@@ -112,36 +61,24 @@ class MaskedLogsumexp(LogSpaceOperator):
 
     fill: float
 
-    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        softmax = self.distribution(x, mask)
+    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        softmax = softmax_of(call, x, mask)
         return *softmax.summary, softmax.rows.count(x)
 
-    def value(self, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
         result = softmax.summary.peak + softmax.log_total()
         return torch.where(softmax.is_empty(), -math.inf, result)
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = self.distribution(*operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
         share = softmax.rows.keep(softmax.each(grad / softmax.total()))
         return softmax.mass() * share
 
-    def pole(self, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor:
         return statistics[SUMMARY_SIZE] == 0
 
     outside = pole
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        softmax = self.quick_distribution(x, mask)
-        result = softmax.excess().log1p_().add_(softmax.peak)
-        if softmax.is_plain:
-            return result
-        return torch.where(softmax.rows.quick_count(x) > 0, result, self.fill)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, *shared: Any
-    ) -> Tensor | None:
-        return QuickDistribution(self.quick_rows(x, mask), x, *shared).probabilities().mul_(grad)
 
 
 class SafeSoftmax(MaskedSoftmax):
@@ -281,7 +218,7 @@ def safe_softmax(
     Edges:
         ``-inf`` has probability 0 and gradient 0. Several ``+inf`` share the mass.
     """
-    return run_masked(SafeSoftmax(), converted("safe_softmax", input, dtype), None, dim)
+    return run_masked(SafeSoftmax(), check.converted("safe_softmax", input, dtype), None, dim)
 
 
 def safe_log_softmax(
@@ -307,7 +244,9 @@ def safe_log_softmax(
         ``-inf`` gives ``-inf`` and gets gradient 0, and a gradient that comes in there has no
         effect. Several ``+inf`` share the mass.
     """
-    return run_masked(SafeLogSoftmax(0.0), converted("safe_log_softmax", input, dtype), None, dim)
+    return run_masked(
+        SafeLogSoftmax(0.0), check.converted("safe_log_softmax", input, dtype), None, dim
+    )
 
 
 def safe_logsumexp(

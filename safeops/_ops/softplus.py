@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import branch, magnitude
-from .._engine.call import run
+from .._engine.call import Call
+from .._engine.definition import Elementwise
 from .._engine.dtypes import has_headroom, widen
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import (
+from .._engine.entry import run
+from .._numerics.edges import LogarithmicPole
+from .._numerics.elementary import (
     LOG_2_HEAD,
     LOG_2_TAIL,
     atanh_remainder,
+    branch,
     expm1,
     log1p_of_fraction,
+    magnitude,
     polynomial,
     product_error,
 )
-from .._engine.quick import distrust_below, number
-from .edges import LogarithmicPole
-from .sigmoids import decay, quick_times_sigmoid, softplus, times_sigmoid
+from .._numerics.logistic import decay, softplus, times_sigmoid
 
 # Past this, exp(-|x|) is lost beside 1 in any float type.
-_LINEAR_FROM = 40
+LINEAR_FROM = 40
 
 # log(e - 1), where log_softplus is 0 and the logarithm of a rounded softplus has no digits left.
 _ROOT_HEAD, _ROOT_TAIL = 0.541259765625, 6.508898791810898e-05
@@ -59,7 +60,7 @@ class StableSoftplus(Elementwise):
     head: float | None
     tail: float
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         if self.head is None:
             return softplus(x)
         beta = self.head + self.tail
@@ -74,27 +75,21 @@ class StableSoftplus(Elementwise):
             bend = bend / beta
         return torch.where(z > 0, x, 0) + exp.times_rest(bend)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         if self.head is None:
             return times_sigmoid(grad, x)
         z = x * (self.head + self.tail)
         return times_sigmoid(grad, z, product_error(x, self.head, self.tail))
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        return torch.nn.functional.softplus(x, 1, _LINEAR_FROM) if self.head is None else None
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
-        return quick_times_sigmoid(grad, x) if self.head is None else None
-
 
 class LogSoftplus(Elementwise):
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         distance = (x - _ROOT_HEAD) - _ROOT_TAIL
         near = distance * polynomial(distance, _OVER_DISTANCE[x.dtype])
-        away = torch.where(x < -_LINEAR_FROM, x, softplus(x).log())
+        away = torch.where(x < -LINEAR_FROM, x, softplus(x).log())
         return torch.where((x > _AROUND_ROOT[0]) & (x < _AROUND_ROOT[1]), near, away)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         # With log1p(tail) = 2 * s * ratio, the lower tail's 0 / 0 cancels on paper.
         tail = (-magnitude(x)).exp()
         s = tail / (2 + tail)
@@ -107,18 +102,6 @@ class LogSoftplus(Elementwise):
         )
         return grad / inverse
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        if x.dtype is torch.float64:
-            return None
-        # float64 has the digits that the plain formula cancels at its root and in its lower tail.
-        exp = x.double().exp_()
-        return distrust_below(exp.add_(number(1, exp)).log_().log_().float(), x, -16)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        exp = x.exp()
-        slope = (exp / (exp + number(1, x))).div_(exp.log1p())
-        return distrust_below(slope, exp).mul_(grad)
-
 
 class InverseSoftplus(LogarithmicPole):
     def inside(self, x: Tensor) -> Tensor:
@@ -128,16 +111,10 @@ class InverseSoftplus(LogarithmicPole):
         rounded = 1 + 2 * exp
         logarithm = torch.where(shifted, rounded, exp).log()
         mended = torch.where(shifted, logarithm + (2 * exp - (rounded - 1)) / rounded, logarithm)
-        return torch.where(x > _LINEAR_FROM, x, mended)
+        return torch.where(x > LINEAR_FROM, x, mended)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / -expm1(-x)
-
-    def quick_inside(self, x: Tensor) -> Tensor:
-        if x.dtype is torch.float64:
-            return self.inside(x)
-        exp = x.double().exp_()
-        return distrust_below(exp.sub_(number(1, exp)).log_().float(), x, 2.0**-20)
 
 
 def stable_softplus(input: Tensor, beta: float = 1.0) -> Tensor:

@@ -7,24 +7,30 @@ import math
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import branch, clamp_finite
-from .._engine.call import run
+from .._engine.arithmetic import clamp_finite
+from .._engine.call import Call
 from .._engine.compat import detach
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import log1p, log1p_of_fraction, product_error, series, split_exp
-from .._engine.quick import distrust_below, is_within, number
-from .quotients import quick_quotient
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.elementary import (
+    Series,
+    branch,
+    log1p,
+    log1p_of_fraction,
+    product_error,
+    split_exp,
+)
 
 _LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
-_ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
+ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 _ROOT_HALF_HEAD, _ROOT_HALF_TAIL = 0.70703125, 7.55311865475244e-05
-_ROOT_HALF = _ROOT_HALF_HEAD + _ROOT_HALF_TAIL
+ROOT_HALF = _ROOT_HALF_HEAD + _ROOT_HALF_TAIL
 
 # From here on, the asymptotic series below are exact in each dtype.
 _NORMAL_TAIL_FROM = {torch.float32: 8, torch.float64: 20}
-_BESSEL_TAIL_FROM = {torch.float32: 12, torch.float64: 25}
+BESSEL_TAIL_FROM = {torch.float32: 12, torch.float64: 25}
 # Up to there, this many levels of the continued fraction of I1 / I0 are.
-_BESSEL_LEVELS = {torch.float32: 17, torch.float64: 35}
+BESSEL_LEVELS = {torch.float32: 17, torch.float64: 35}
 
 
 def _bessel_ratio_coefficients(count: int) -> list[float]:
@@ -38,110 +44,72 @@ def _bessel_ratio_coefficients(count: int) -> list[float]:
 
 _RATIO = _bessel_ratio_coefficients(22)
 # x * ndtr(-x) / density(x), as a function of 1 / x**2.
-_mills_tail = series(lambda k: (-1.0) ** k * math.prod(range(1, 2 * k, 2)), 8, 11)
+_mills_tail = Series(lambda k: (-1.0) ** k * math.prod(range(1, 2 * k, 2)), 8, 11)
 # As functions of 1 / x: I1 / I0, and x times the integral of its terms from the third on.
-_bessel_ratio_tail = series(_RATIO.__getitem__, 10, 22)
-_log_bessel_tail = series(lambda k: -_RATIO[k + 2] / (k + 1), 6, 16)
+_bessel_ratio_tail = Series(_RATIO.__getitem__, 10, 22)
+_log_bessel_tail = Series(lambda k: -_RATIO[k + 2] / (k + 1), 6, 16)
 # (I0(x) - 1 - y) / y**2, as a function of y = x**2 / 4.
-_bessel_excess = series(lambda k: 1 / math.factorial(k + 2) ** 2, 17, 39)
+bessel_excess = Series(lambda k: 1 / math.factorial(k + 2) ** 2, 17, 39)
 
 
 class StableLogNdtr(Elementwise):
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         size = x.abs()
         far = size > _NORMAL_TAIL_FROM[x.dtype]
-        t = size * _ROOT_HALF
+        t = size * ROOT_HALF
         rounded = 0.5 * t.erfc()
         # erfc magnifies the rounding of t by about this much.
         steepness = t + (t * t + 4 / math.pi).sqrt()
         near = rounded - rounded * steepness * product_error(size, _ROOT_HALF_HEAD, _ROOT_HALF_TAIL)
         # Far out, the smaller of the two probabilities is `factor * exp(exponent)`.
-        factor = _mills_tail(1 / (x * x)) * (_ROOT_2_OVER_PI / 2) / size
+        factor = _mills_tail(1 / (x * x)) * (ROOT_2_OVER_PI / 2) / size
         exponent = -0.5 * x * x
         lower = torch.where(far, factor, near).log() + torch.where(far, exponent, 0)
         upper = log1p_of_fraction(-torch.where(far, factor * exponent.exp(), near))
         return torch.where(x < 0, lower, upper)
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         def lower_tail(x: Tensor, grad: Tensor) -> Tensor:
             return grad * -x / _mills_tail(1 / (x * x))
 
         def elsewhere(x: Tensor, grad: Tensor) -> Tensor:
-            t = x.clamp_max(100) * -_ROOT_HALF
+            t = x.clamp_max(100) * -ROOT_HALF
             # Below 0 the density must be that of the rounded t, so its square is split exactly.
             coarse = (detach(t) * 64).round() / 64
             density = split_exp(torch.where(x < 0, -coarse * coarse, -0.5 * x * x))
             fine = torch.where(x < 0, (coarse - t) * (coarse + t), 0).exp()
-            return density.times_rest(grad * (density.first * fine * _ROOT_2_OVER_PI / t.erfc()))
+            return density.times_rest(grad * (density.first * fine * ROOT_2_OVER_PI / t.erfc()))
 
         return branch(x < -_NORMAL_TAIL_FROM[x.dtype], lower_tail, elsewhere, x, grad)
 
-    def quick_value(self, x: Tensor) -> Tensor | None:
-        if x.dtype is torch.float64:
-            return None
-        # float64 has the digits and the range for the plain formula, except in the far tails.
-        result = x.double().mul_(-_ROOT_HALF).erfc_().mul_(0.5).log_().float()
-        return distrust_below(distrust_below(result, -x, -5.5), x, -37)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor | None:
-        if x.dtype is torch.float64:
-            return None
-        t = x.double().mul_(-_ROOT_HALF)
-        slope = (t * t).neg_().exp_().div_(t.erfc_()).mul_(_ROOT_2_OVER_PI).float()
-        return distrust_below(distrust_below(slope, slope), x, -37).mul_(grad)
-
 
 class LogI0(Elementwise):
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         size = x.abs()
-        far = size > _BESSEL_TAIL_FROM[x.dtype]
-        logarithm = log1p(torch.where(far, clamp_finite(size) - 1, self.excess(x)))
+        far, y = size > BESSEL_TAIL_FROM[x.dtype], 0.25 * x * x
+        logarithm = log1p(torch.where(far, clamp_finite(size) - 1, y + y * y * bessel_excess(y)))
         inverse = 1 / size
         tail = size + (inverse * _log_bessel_tail(inverse) - _LOG_ROOT_2_PI - 0.5 * logarithm)
         return torch.where(far, tail, logarithm)
 
-    def excess(self, x: Tensor) -> Tensor:
-        """I0(x) - 1, short of the tail."""
-        y = 0.25 * x * x
-        return y + y * y * _bessel_excess(y)
-
-    def denominator(self, x: Tensor) -> Tensor:
+    def fraction(self, x: Tensor) -> Tensor:
         """x * I0 / I1 short of the tail, by a continued fraction, in which errors die out."""
-        square, levels = x * x, _BESSEL_LEVELS[x.dtype]
+        square, levels = x * x, BESSEL_LEVELS[x.dtype]
         result = square / (2 * levels + 2) + 2 * levels
         for level in range(levels - 1, 0, -1):
             result = square / result + 2 * level
         return result
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         def tail(x: Tensor, grad: Tensor) -> Tensor:
             return torch.where(x < 0, -grad, grad) * _bessel_ratio_tail(1 / x.abs())
 
         def centre(x: Tensor, grad: Tensor) -> Tensor:
             # A small x meets `grad` before it can underflow, and a large one after it has shrunk.
-            small, denominator = x.abs() < 1, self.denominator(x)
+            small, denominator = x.abs() < 1, self.fraction(x)
             return torch.where(small, grad * x / denominator, grad * (x / denominator))
 
-        return branch(x.abs() > _BESSEL_TAIL_FROM[x.dtype], tail, centre, x, grad)
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        return self.short_of_the_tail(self.excess(x).log1p_(), x)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        square, levels = x * x, _BESSEL_LEVELS[x.dtype]
-        # `denominator`, in half the calls.
-        divisor = torch.full_like(x, 2 * levels + 2)
-        for level in range(levels, 0, -1):
-            torch.addcdiv(number(2 * level, x), square, divisor, out=divisor)
-        return self.short_of_the_tail(quick_quotient(x, divisor).mul_(grad), x)
-
-    def short_of_the_tail(self, result: Tensor, x: Tensor) -> Tensor:
-        limit = _BESSEL_TAIL_FROM[x.dtype]
-        return (
-            result
-            if is_within(x, -limit, limit)
-            else result.masked_fill_(x.abs() > limit, math.nan)
-        )
+        return branch(x.abs() > BESSEL_TAIL_FROM[x.dtype], tail, centre, x, grad)
 
 
 def stable_log_ndtr(input: Tensor) -> Tensor:

@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.aggregate import Aggregate
-from .rows import converted, run_masked
+from .._engine.entry import run_masked
+from .._numerics.aggregate import Aggregate
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class PlainTerms(Aggregate):
+class MaskedSum(Aggregate):
+    counterpart: ClassVar[str | None] = "sum.dim_IntList"
+
     def term(self, weight: Tensor, x: Tensor) -> Tensor:
         return weight * x
 
     def term_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad
 
-    def quick_term(self, x: Tensor) -> Tensor:
-        return x
 
-    quick_term_gradient = term_gradient
+class MaskedMean(MaskedSum):
+    counterpart = None
 
-
-class MaskedSum(PlainTerms):
-    counterpart = "sum.dim_IntList"
-
-
-class MaskedMean(PlainTerms):
     fill: float
 
 
@@ -136,4 +131,4 @@ def safe_mean(
         An infinite element gives an infinite mean, and the gradient stays ``1 / n``.
     """
     op = SafeMean(True, check.number("safe_mean", "fill", fill))
-    return run_masked(op, converted("safe_mean", input, dtype), None, dim, keepdim)
+    return run_masked(op, check.converted("safe_mean", input, dtype), None, dim, keepdim)

@@ -7,45 +7,39 @@ import math
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import branch, clamp_finite, is_infinite
-from .._engine.call import run
+from .._engine.arithmetic import clamp_finite, is_infinite
+from .._engine.call import Call
 from .._engine.compat import detach
-from .._engine.elementwise import Elementwise
-from .._engine.primitives import keep_subnormals, series
-from .._engine.quick import gated, number
-from .edges import WithinOne
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.edges import Bounded, margin_to_one
+from .._numerics.elementary import Series, branch, keep_subnormals
 
 # The slope of sinc over x, as a function of x**2, for |x| <= 1/2.
-_sinc_slope = series(
+sinc_slope = Series(
     lambda k: (-(math.pi**2)) ** (k + 1) * (2 * k + 2) / math.factorial(2 * k + 3), 6, 11
 )
 
 
-class SafeAsin(WithinOne):
+class SafeAsin(Bounded):
     counterpart = "asin"
+    margin = staticmethod(margin_to_one)
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return keep_subnormals(x, x.clamp(-1, 1).asin())
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / self.margin(x).sqrt()
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        cosine = self.quick_margin(x).relu_().sqrt_()
-        return gated(cosine, grad / cosine)
 
 
 class SafeAcos(SafeAsin):
     counterpart = "acos"
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         return x.clamp(-1, 1).acos()
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return -super().gradient(wrt, grad, x)
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return super().quick_gradient(wrt, -grad, x)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return -super().gradient(call, wrt, grad, x)
 
 
 def _within_half_turn(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,14 +50,14 @@ def _within_half_turn(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class StableSinc(Elementwise):
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, call: Call, x: Tensor) -> Tensor:
         bounded = clamp_finite(x)
         angle, sign = _within_half_turn(bounded)
         return torch.where(x.abs() < 1e-10, 1, sign * angle.sin() / (bounded * math.pi))
 
-    def gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         def near_zero(x: Tensor, grad: Tensor) -> Tensor:
-            return grad * x * _sinc_slope(x * x)
+            return grad * x * sinc_slope(x * x)
 
         def away(x: Tensor, grad: Tensor) -> Tensor:
             angle, sign = _within_half_turn(x)
@@ -71,26 +65,8 @@ class StableSinc(Elementwise):
 
         return branch(x.abs() < 0.5, near_zero, away, x, grad)
 
-    def flat(self, wrt: int, x: Tensor) -> Tensor:
+    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return is_infinite(x)
-
-    def quick_shared(self, x: Tensor) -> tuple[Tensor, ...]:
-        """`_within_half_turn`, and the sine."""
-        turns = x.round()
-        angle = (x - turns).mul_(number(math.pi, x))
-        sign = number(1, x).sub(turns.mul_(number(0.5, x)).frac_().abs_(), alpha=4)
-        return angle, sign, angle.sin()
-
-    def quick_value(self, x: Tensor) -> Tensor:
-        _, sign, sine = shared = self.quick_shared(x)
-        self.remember(*shared, size=x.numel())
-        return (sign * sine).div_(x * number(math.pi, x))
-
-    def quick_gradient(self, wrt: int, grad: Tensor, x: Tensor, *shared: Tensor) -> Tensor:
-        angle, sign, sine = shared
-        away = angle.cos_().addcdiv_(sine.div_(number(math.pi, x)), x, value=-1).mul_(sign).div_(x)
-        near = (grad * x).mul_(_sinc_slope(x * x))
-        return torch.where(x.abs() < number(0.5, x), near, away.mul_(grad))
 
 
 def safe_acos(input: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import product
+from .._engine.call import Call
 from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.quick import number
-from .deviations import Deviations, QuickDeviations
-from .rows import RowOperator, run_masked
+from .._engine.entry import run_masked
+from .._numerics.deviations import Deviations
+from .._numerics.product import product
+from .._numerics.rows import RowOperator, rows_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -24,108 +25,73 @@ class SpreadOperator(RowOperator):
 
     correction: float
 
-    def deviations(self, x: Tensor, mask: Any, *statistics: Tensor) -> Deviations:
-        return Deviations(self.rows(x, mask), x, self.correction, statistics)
+    def deviations(self, call: Call, x: Tensor, mask: Any, *statistics: Tensor) -> Deviations:
+        return Deviations(rows_of(call, mask), x, self.correction, statistics)
 
-    def statistics(self, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        return self.deviations(x, mask).statistics()
+    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
+        return self.deviations(call, x, mask).statistics()
 
-    def flat(self, wrt: int, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
+    def flat(self, call: Call, wrt: int, *operands: Any) -> Tensor:
+        deviations = self.deviations(call, *operands)
         rows = deviations.rows
         return rows.or_dropped(rows.spread(self.has_no_slope(deviations)))
 
     def has_no_slope(self, deviations: Deviations) -> Tensor:
         return deviations.is_degenerate()
 
-    def quick_shared(self, x: Tensor, mask: Any) -> tuple[Any, ...]:
-        if mask is not None and mask.is_floating_point():
-            return (None,)
-        return (QuickDeviations(self.quick_rows(x, mask), x, self.correction),)
-
-    def quick_value(self, x: Tensor, mask: Any) -> Tensor | None:
-        (quick,) = self.quick_shared(x, mask)
-        self.remember(quick, size=x.numel())
-        return None if quick is None else self.value_from(quick)
-
-    def quick_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, mask: Any, quick: QuickDeviations | None
-    ) -> Tensor | None:
-        return None if quick is None else self.gradient_from(quick, grad)
-
-    def value_from(self, quick: QuickDeviations) -> Tensor:
-        """The shortcut's value, which leaves `quick` as it is."""
-        raise NotImplementedError
-
-    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
-        raise NotImplementedError
-
 
 class MaskedVar(SpreadOperator):
     fill: float
 
-    def value(self, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        deviations = self.deviations(call, *operands)
         return deviations.unscaled(deviations.moments.squares / deviations.divisor(), power=2)
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        deviations = self.deviations(call, *operands)
         rows, moments = deviations.rows, deviations.moments
         slope = deviations.weigh(deviations.values(), moments.heaviest)
         slope = slope * rows.spread(2 / deviations.divisor())
         over = () if moments.scale is None else (rows.spread(moments.scale),)
         return product(rows.keep(rows.spread(grad)), slope, over=over)
 
-    def pole(self, *operands: Any) -> Tensor:
-        return self.deviations(*operands).is_undefined()
+    def pole(self, call: Call, *operands: Any) -> Tensor:
+        return self.deviations(call, *operands).is_undefined()
 
     def has_no_slope(self, deviations: Deviations) -> Tensor:
         # Constant data is no edge here: its second derivative isn't 0.
         return deviations.is_undefined()
 
-    def value_from(self, quick: QuickDeviations) -> Tensor:
-        return quick.where_defined(quick.variance.clone(), self.fill)
-
-    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
-        # 2 / divisor, and NaN where the variance is.
-        return quick.times(number(2, grad).add(quick.variance, alpha=0).div_(quick.divisor), grad)
-
 
 class MaskedStd(SpreadOperator):
     fill: float
 
-    def value(self, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        deviations = self.deviations(call, *operands)
         std = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std())
         return deviations.unscaled(std, power=1)
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        deviations = self.deviations(call, *operands)
         rows = deviations.rows
         slope = deviations.weigh(deviations.values(), deviations.moments.heaviest)
         slope = slope * rows.spread((deviations.divisor() * deviations.nonzero_std()).reciprocal())
         return rows.keep(rows.spread(grad)) * cast(slope, grad.dtype)
 
-    def pole(self, *operands: Any) -> Tensor:
-        return self.deviations(*operands).is_undefined()
-
-    def value_from(self, quick: QuickDeviations) -> Tensor:
-        return quick.where_defined(quick.variance.sqrt(), self.fill)
-
-    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
-        return quick.times(quick.variance.rsqrt_().div_(quick.divisor), grad)
+    def pole(self, call: Call, *operands: Any) -> Tensor:
+        return self.deviations(call, *operands).is_undefined()
 
 
 class MaskedStandardize(SpreadOperator):
     reduces = False
 
-    def value(self, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
+    def value(self, call: Call, *operands: Any) -> Tensor:
+        deviations = self.deviations(call, *operands)
         inverse = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std().reciprocal())
         return deviations.rows.keep(deviations.values() * inverse)
 
-    def gradient(self, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        deviations = self.deviations(*operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        deviations = self.deviations(call, *operands)
         rows, moments = deviations.rows, deviations.moments
         grad = rows.keep(grad)
         unit = None if has_headroom(grad) else rows.gradient_unit(grad)
@@ -139,18 +105,8 @@ class MaskedStandardize(SpreadOperator):
         result = result if moments.scale is None else result * moments.scale
         return result if unit is None else result * unit
 
-    def outside(self, *operands: Any) -> Tensor:
-        return self.deviations(*operands).is_degenerate()
-
-    def value_from(self, quick: QuickDeviations) -> Tensor:
-        return quick.values * quick.where_defined(quick.variance.rsqrt())
-
-    def gradient_from(self, quick: QuickDeviations, grad: Tensor) -> Tensor:
-        inverse = quick.where_defined(quick.variance.rsqrt_())
-        grad, scores = quick.keep(grad), quick.values.mul_(inverse)
-        through_mean = quick.rows.quick_sum(grad).div_(quick.count)
-        through_std = quick.where_defined(quick.rows.quick_sum(grad * scores).div_(quick.divisor))
-        return quick.keep(scores.mul_(-through_std).sub_(through_mean).add_(grad).mul_(inverse))
+    def outside(self, call: Call, *operands: Any) -> Tensor:
+        return self.deviations(call, *operands).is_degenerate()
 
 
 class SafeVar(MaskedVar):

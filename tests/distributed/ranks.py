@@ -25,6 +25,7 @@ from safeops._engine import blocks
 from safeops._engine.compat import CAN_FUSE
 
 from ..gpu.disguise import as_gpu, uncompiled
+from ..paths import is_fused
 from ..specs import SPECS
 
 ROWS, CLASSES = 9, 4
@@ -163,7 +164,7 @@ def check_fusion_compile_and_no_rank_keeping_anything():
             value = function(own.requires_grad_(), own_keep)
             assert function(own, torch.zeros_like(own_keep)) == 7
         assert_close(value, x[keep].mean())
-        assert function is not mean or bool(value.grad_fn.fused) == CAN_FUSE
+        assert function is not mean or is_fused(value) == CAN_FUSE
         slope = own_keep[:, None].expand_as(own) * dist.get_world_size() / x[keep].numel()
         assert_close(torch.autograd.grad(value, own)[0], slope)
 

@@ -64,7 +64,7 @@ def test_broadcasting_with_edges(spec, dtype, shapes, device):
 @pytest.mark.parametrize("shortcut", [True, False])
 def test_fill(name, fill, shortcut, device, monkeypatch):
     if not shortcut:
-        monkeypatch.setattr("safeops._engine.function._has_shortcut", lambda *_: False)
+        monkeypatch.setattr("safeops._engine.shortcuts.apply_to", lambda *_: False)
     on, inside, expected = POLES[name]
     columns = torch.tensor([on, inside], dtype=torch.float32, device=device).T
     inputs = [x.clone().requires_grad_() for x in columns]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.accuracy import elementwise, points
-from safeops._engine import primitives
+from safeops._numerics import elementary
 
+from ..accuracy import elementwise, points
 from ..specs import BY_ID
 
 one_argument = pytest.mark.specs(where=lambda spec: spec.elementwise and len(spec.ranges) == 1)
@@ -49,14 +49,14 @@ def test_the_float64_reference_agrees_with_mpmath(spec):
 
 @pytest.mark.parametrize("name", ["safe_log1p", "safe_asin", "safe_atan2"])
 def test_the_formulas_for_triton_keep_the_bounds(name, monkeypatch):
-    monkeypatch.setattr(primitives, "_may_flush_subnormals", lambda x: True)
-    monkeypatch.setattr("safeops._engine.function._has_shortcut", lambda *_: False)
+    monkeypatch.setattr(elementary, "_may_flush_subnormals", lambda x: True)
+    monkeypatch.setattr("safeops._engine.shortcuts.apply_to", lambda *_: False)
     assert BY_ID[name].misses(torch.float32, "cpu") == []
 
 
 @pytest.mark.specs(where=lambda spec: spec.elementwise and spec.reference)
 def test_the_series_of_the_kernels_have_enough_terms_for_float64(spec, monkeypatch):
     """Run op by op, so that no kernel is compiled."""
-    monkeypatch.setattr(primitives, "is_recording_graph", lambda: True)
-    monkeypatch.setattr("safeops._engine.function._has_shortcut", lambda *_: False)
+    monkeypatch.setattr(elementary, "is_recording_graph", lambda: True)
+    monkeypatch.setattr("safeops._engine.shortcuts.apply_to", lambda *_: False)
     assert spec.misses(torch.float64, "cpu")[:3] == []

@@ -19,7 +19,7 @@ class Roots(torch.utils.data.Dataset):
 
 def fused_root(size=8):
     value = so.safe_sqrt(torch.full((size,), 4.0, requires_grad=True))
-    assert value.grad_fn.fused
+    assert type(value.grad_fn.work[0]).__name__ == "Plan"
     assert value.unique().tolist() == [2]
     return value.detach()
 

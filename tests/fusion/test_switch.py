@@ -10,11 +10,13 @@ import safeops as so
 from safeops._engine import compat, fusion
 from safeops._engine.fusion import kernels, plans
 
+from .. import paths
+
 pytestmark = pytest.mark.xdist_group("layouts")
 
 
 def is_fused():
-    return bool(so.safe_sqrt(torch.ones(2, requires_grad=True)).grad_fn.fused)
+    return paths.is_fused(so.safe_sqrt(torch.ones(2, requires_grad=True)))
 
 
 @pytest.fixture

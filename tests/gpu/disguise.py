@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from safeops._engine import check, function, fusion
+from safeops._engine import check, fusion, shortcuts
 from safeops._engine.fusion import kernels, plans
 
 
@@ -12,7 +12,7 @@ def as_gpu(device="cpu"):
     """No value is looked at, and kernels are made for a GPU, starting with none."""
     with (
         mock.patch.object(fusion, "GPU_TYPES", (device,)),
-        mock.patch.object(function, "_has_shortcut", lambda *_: False),
+        mock.patch.object(shortcuts, "apply_to", lambda *_: False),
         mock.patch.object(check, "can_look_at", lambda _: False),
         mock.patch.multiple(kernels, _kernels={}, _told=set()),
         mock.patch.object(plans, "_plans", {}),

@@ -16,6 +16,8 @@ import safeops as so
 from safeops._engine import compat
 from safeops._engine.fusion import kernels
 
+from ..paths import is_fused
+
 pytestmark = pytest.mark.xdist_group("fallback")
 SUBNORMAL = 2.0**-140
 
@@ -50,7 +52,7 @@ def root_is_fused(device, length=3):
     assert value.tolist() == [2, 0, *[2.0**-70] * length]
     slopes = torch.autograd.grad(value, x, torch.ones_like(x))[0]
     assert slopes.tolist() == [0.25, 0, *[2.0**69] * length]
-    return bool(value.grad_fn.fused)
+    return is_fused(value)
 
 
 def warnings_of(call):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import careful, dtypes
-from safeops._ops import wide_cdist
+from safeops._engine import derivatives, dtypes, rules
+from safeops._numerics import wide_distances
 
 from ..floats import random_floats
 from ..rules import test_2_finite, test_3_edges
@@ -17,14 +17,14 @@ from .disguise import as_gpu
 @pytest.fixture
 def narrow(monkeypatch):
     def narrowed(formula, position):
-        def call(op, *arguments, **options):
-            with dtypes.without_headroom(not op.needs_headroom(arguments[position])):
-                return formula(op, *arguments, **options)
+        def run(op, call, *arguments, **options):
+            with dtypes.without_headroom(not rules.needs_headroom(op, call, arguments[position])):
+                return formula(op, call, *arguments, **options)
 
-        return call
+        return run
 
-    monkeypatch.setattr(careful, "value", narrowed(careful.value, 0))
-    monkeypatch.setattr(careful, "gradients", narrowed(careful.gradients, 2))
+    monkeypatch.setattr(rules, "value", narrowed(rules.value, 0))
+    monkeypatch.setattr(derivatives, "gradients", narrowed(derivatives.gradients, 2))
     with as_gpu():
         yield
 
@@ -67,7 +67,7 @@ def test_small_angles_and_divergences_keep_their_digits(narrow):
 
 @pytest.mark.specs(where=lambda spec: spec.name == "safe_cdist")
 def test_unfused_cdist_keeps_the_rules(spec, monkeypatch):
-    monkeypatch.setattr(wide_cdist, "_BLOCK", 7)
+    monkeypatch.setattr(wide_distances, "_BLOCK", 7)
     with as_gpu():
         assert_keeps_the_rules(spec)
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import safeops as so
 from safeops._engine.fusion import kernels, tiling
 
+from ..paths import is_fused
 from ..specs import BY_ID
 from . import long_axes
 
@@ -79,10 +80,10 @@ def test_the_number_of_segments_is_not_compiled_in(device):
 
 def test_deterministic_algorithms_are_respected(device):
     x, index = torch.rand(9, device=device, requires_grad=True), torch.arange(9, device=device) % 3
-    assert so.segment_mean(x, index, 3).grad_fn.fused
+    assert is_fused(so.segment_mean(x, index, 3))
     torch.use_deterministic_algorithms(True)
     try:
-        assert not so.segment_mean(x, index, 3).grad_fn.fused
+        assert not is_fused(so.segment_mean(x, index, 3))
     finally:
         torch.use_deterministic_algorithms(False)
 

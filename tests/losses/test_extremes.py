@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import function
+from safeops._engine import shortcuts
 
 from ..floats import largest
 from ..specs.binary import exact_entropy, exact_focal
@@ -19,10 +19,10 @@ T = torch.tensor
 WIDE = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 
 
-@pytest.fixture(params=["shortcut", "careful"])
+@pytest.fixture(params=["shortcut", "definition"])
 def method(request, monkeypatch):
-    if request.param == "careful":
-        monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+    if request.param == "definition":
+        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
 
 
 def assert_terms_are_exact(loss, exact, x, y):

@@ -9,7 +9,7 @@ from hypothesis import given
 from torch.testing import assert_close
 
 import safeops as so
-from safeops._engine import function
+from safeops._engine import shortcuts
 
 from ..floats import assert_identical
 from .support import evaluate, layouts
@@ -18,10 +18,10 @@ SHAPES = [(4,), (6, 4), (1, 4), (6, 1), (3, 4, 2), (2, 4, 3, 2)]
 REDUCTIONS = ["mean", "sum", "none"]
 
 
-@pytest.fixture(params=["shortcut", "careful"])
+@pytest.fixture(params=["shortcut", "definition"])
 def formula(request, monkeypatch):
-    if request.param == "careful":
-        monkeypatch.setattr(function, "_has_shortcut", lambda *_: False)
+    if request.param == "definition":
+        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
 
 
 def _batch(shape):

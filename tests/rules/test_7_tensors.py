@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..floats import assert_identical, is_half
+from ..paths import is_fused
 
 
 def test_the_result_is_a_named_node_of_the_inputs_dtype(spec, dtype, path, device):
@@ -137,9 +138,11 @@ def test_backward_keeps_only_the_inputs_and_row_values(spec, path, device):
     assert {x.data_ptr() for x in inputs} <= {x.data_ptr() for x in saved}
     assert all(x.numel() <= 50 for x in saved if x.data_ptr() not in given)
     has_kernels = spec.fused or (spec.fused_on_gpu and device == "cuda")
-    assert bool(value.grad_fn.fused) == (path == "fused" and has_kernels)
-    if value.grad_fn.fused:
-        statistics = value.grad_fn.fused[1]
+    assert is_fused(value) == (path == "fused" and has_kernels)
+    assert not value.grad_fn.work[1], "something went around the hooks"
+    if is_fused(value):
+        value = spec.call(*inputs, *extras)
+        statistics = [x for x in value.grad_fn.work[1] if x.data_ptr() != value.data_ptr()]
         # A segment operator has a row for each group.
         assert all(x.numel() <= (4 if spec.fused else 4 * (50 // 8 + 2)) for x in statistics)
         assert not spec.core or len(statistics) <= 1

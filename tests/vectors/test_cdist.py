@@ -9,21 +9,22 @@ import torch
 from scipy.spatial import distance
 
 import safeops as so
-from safeops._ops import cdist, gram
+from safeops._cpu import distances, gram
+from safeops._engine import pairs, shortcuts
 
 from ..floats import assert_identical, largest
 from .allocations import allocated
 from .support import assert_agree, assert_relative, evaluate, randn
 
 
-@pytest.fixture(params=["shortcuts", "careful"])
+@pytest.fixture(params=["shortcuts", "definition"])
 def method(request, monkeypatch):
-    """Small blocks, so that there are many. The careful formula is what an accelerator runs."""
-    for module, name in [(gram, "_BLOCK"), (gram, "_GATHERED"), (cdist, "_CPU_BLOCK")]:
-        monkeypatch.setattr(module, name, 2**12 if module is cdist else 2**8)
-    monkeypatch.setattr(cdist, "_FEW", 0)
-    if request.param == "careful":
-        monkeypatch.setattr(cdist.check, "can_look_at", lambda _: False)
+    """Small blocks, so that there are many. The definition is what an accelerator runs."""
+    for module, name in [(gram, "_BLOCK"), (gram, "_GATHERED"), (pairs, "_CPU_BLOCK")]:
+        monkeypatch.setattr(module, name, 2**12 if module is pairs else 2**8)
+    monkeypatch.setattr(distances, "_FEW", 0)
+    if request.param == "definition":
+        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
 
 
 def direct(x, y, p=2, squared=False):
@@ -123,7 +124,7 @@ def test_sizes_of_0(shapes, device):
 
 @pytest.mark.parametrize(("p", "squared"), [(2, False), (2, True), (3, True), (inf, False)])
 def test_higher_derivatives_across_blocks(p, squared, monkeypatch, device):
-    monkeypatch.setattr(cdist, "_CPU_BLOCK", 1)
+    monkeypatch.setattr(pairs, "_CPU_BLOCK", 1)
     x, y = (
         randn(2, 2, 2, device=device).requires_grad_(),
         randn(3, 2, device=device).requires_grad_(),

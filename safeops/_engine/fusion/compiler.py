@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import careful, dtypes
-from ..operator import Operator
+from .. import derivatives, dtypes, rules, shortcuts
+from ..definition import Operator
 from . import chunks, exchange, inductor
-from .hoisting import hoist_into_one_loop, hoist_row_values
 from .layout import Extent, Form
-from .request import Request, free_options
+from .request import Request, float_options
+from .row_values import hoist_into_one_loop, hoist_row_values
 from .tiling import ALIGNMENT, Bucket
 
 Run = Callable[[list[Any]], Sequence[Tensor]]
@@ -52,7 +52,7 @@ _LENGTH = Bucket(257)
 @torch.no_grad()
 def build(op: Operator, request: Request) -> tuple[Run, tuple[Form, ...]]:
     """The kernel, and the forms of the results that matter. It may return one more."""
-    options = {**OPTIONS, "cpp.dynamic_threads": request.threaded}
+    call, options = request.call, {**OPTIONS, "cpp.dynamic_threads": request.threaded}
     options["cpp.threads"] = 1 + request.threaded
     if request.gpu:
         options |= {**_GPU_OPTIONS, "deterministic": request.deterministic}
@@ -60,15 +60,15 @@ def build(op: Operator, request: Request) -> tuple[Run, tuple[Form, ...]]:
     with inductor.session(options, request.device, request.huge) as session:
         sizes = [session.size(bucket) for bucket in request.buckets]
         binned, length = list(sizes), []
-        if op.length_option:
-            binned[op.dims[0]] = session.size(_LENGTH)
-            length = [binned[op.dims[0]]]
+        if call.segments is not None:
+            binned[call.dims[0]] = session.size(_LENGTH)
+            length = [binned[call.dims[0]]]
         examples: list[Any] = [
             _example(session, request, form, binned if form.binned else sizes)
             for form in request.tensor_forms
         ]
-        for _ in range(len(free_options(op)) - len(length)):
-            examples.append(session.tensor((), (), op.compute_dtype, torch.device("cpu")))
+        for _ in float_options(op):
+            examples.append(session.tensor((), (), call.compute_dtype, torch.device("cpu")))
         examples += length
 
         chain = exchange.Chain()
@@ -76,13 +76,14 @@ def build(op: Operator, request: Request) -> tuple[Run, tuple[Form, ...]]:
             module = session.trace(
                 lambda *xs: [*_formulas(op, request, xs), *chain.end],
                 examples,
-                chain.decompositions() if op.group else {},
+                chain.decompositions() if call.group else {},
             )
         # An operator's methods each start from the inputs, so they repeat each other's work.
         module = inductor.without_repeats(module)
         if not request.gpu:
-            is_matrix = op.rank == 2 and op.dims == (-1,) and not op.group
-            (hoist_into_one_loop if op.is_memory_bound and is_matrix else hoist_row_values)(module)
+            is_matrix = call.rank == 2 and call.dims == (-1,) and not call.group
+            by_rows = is_matrix and shortcuts.find(op, call).is_memory_bound
+            (hoist_into_one_loop if by_rows else hoist_row_values)(module)
         elif not request.narrow:
             # A stored value may cost a launch, which is worth it only to spare elements float64.
             hoist_row_values(module, slow=torch.float64)
@@ -91,7 +92,7 @@ def build(op: Operator, request: Request) -> tuple[Run, tuple[Form, ...]]:
             module = session.trace(arranged, examples)
         run, results = session.compile(module, examples)
     results = results[: len(results) - len(chain.end)]
-    return run, tuple(_form_of(x, op.dims, length) for x in results)
+    return run, tuple(_form_of(x, call.dims, length) for x in results)
 
 
 def _example(session: inductor.Session, request: Request, form: Form, sizes: list[Any]) -> Tensor:
@@ -107,16 +108,14 @@ def _example(session: inductor.Session, request: Request, form: Form, sizes: lis
 
 
 def _formulas(op: Operator, request: Request, arguments: Sequence[Any]) -> list[Tensor]:
-    op, operands, incoming = request.unpack(op, arguments)
-    if request.reads_result:
-        op.result = incoming.pop()
+    op, call, operands, incoming = request.unpack(op, arguments)
     if request.wanted:
         *statistics, grad = incoming
-        results = careful.gradients(op, request.wanted, grad, operands, statistics)
+        results = derivatives.gradients(op, call, request.wanted, grad, operands, statistics)
     else:
         if request.gpu:
-            careful.assert_valid(op, operands)
-        result, kept = careful.value(op, operands)
+            rules.assert_valid(op, call, operands)
+        result, kept = rules.value(op, call, operands)
         results = [result, *kept]
     return [x.contiguous() for x in results]
 

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..operator import Operator
+from ..definition import Operator
 from . import probe
 from .layout import Form
-from .request import Request, free_options
+from .request import Request
 
 # So many seconds of compiling pass before someone at a terminal is told why they wait.
 _PATIENCE = 3.0
@@ -97,7 +97,7 @@ class Kernel:
             self.is_built, self.is_trusted, self.has_failed = True, not self.request.gpu, False
 
     def _dtypes(self) -> set[torch.dtype]:
-        return {self.op.dtype, *(form.dtype for form in self.request.tensor_forms)}
+        return {self.request.call.dtype, *(form.dtype for form in self.request.tensor_forms)}
 
     def _try_out(self, arguments: list[Any]) -> None:
         if self.is_trusted:
@@ -126,8 +126,7 @@ if hasattr(os, "register_at_fork"):
 
 def kernel(op: Operator, request: Request, strict: bool) -> Kernel | None:
     """The built kernel, or None if it has failed."""
-    free = free_options(op)
-    key = (type(op), request, *(name if name in free else x for name, x in vars(op).items()))
+    key = (type(op), request, *(float if type(x) is float else x for x in vars(op).values()))
     found = _kernels.setdefault(key, Kernel(op, request))
     return found if found.build(strict) else None
 

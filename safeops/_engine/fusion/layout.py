@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
     dtype: torch.dtype
     extents: tuple[Extent, ...]
-    #: Whether it has the operator's `length_option` for a size along `dims`.
+    #: Whether it has the number of segments for a size along `dims`.
     binned: bool = False
 
     @property

@@ -5,7 +5,6 @@ This looks for arithmetic that is broken, not for last bits.
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import careful, dtypes
-from ..operator import Operator
+from .. import derivatives, dtypes, rules
+from ..definition import Operator
+from ..rules import promote
 from .layout import Extent, Form
 from .request import Request
 from .tiling import ALIGNMENT, Bucket
@@ -37,16 +37,15 @@ def compare(
 ) -> None:
     """Raises unless they agree. Masks, indices and options come from the `real` arguments."""
     forms = request.tensor_forms
-    op, options = copy.copy(op), list(real[len(forms) :])
-    op.group = None
+    call, options = request.call, list(real[len(forms) :])
     # Where elements meet, an extreme one would hide the others, or cancel with them.
-    are_apart = not op.dims and (
+    are_apart = not call.dims and (
         not request.wanted or all(Extent.ONE not in form.extents for form in results)
     )
     sizes = _small_sizes(request.buckets, 256 if are_apart else 2 * ALIGNMENT)
     binned = list(sizes)
-    if op.length_option:
-        binned[op.dims[0]] = options[-1] = 3
+    if call.segments is not None:
+        binned[call.dims[0]] = options[-1] = 3
 
     for hard in (are_apart,) if are_apart else (False, True):
         arguments = []
@@ -67,14 +66,15 @@ def compare(
 
 def _expect(op: Operator, request: Request, arguments: list[Any]) -> list[Tensor]:
     """The plain results. For a backward kernel, this also fills in the statistics."""
-    op, operands, incoming = request.unpack(op, arguments)
+    op, call, operands, incoming = request.unpack(op, arguments)
+    call = call._replace(group=None)
     with dtypes.without_headroom(request.narrow):
         if not request.wanted:
-            return [careful.value(op, operands)[0]]
-        statistics = op.statistics(*careful.promote(op, operands))
+            return [rules.value(op, call, operands)[0]]
+        statistics = op.statistics(call, *promote(call, operands))
         for place, statistic in zip(incoming, statistics, strict=False):
             place.copy_(statistic)
-        return careful.gradients(op, request.wanted, incoming[-1], operands, statistics)
+        return derivatives.gradients(op, call, request.wanted, incoming[-1], operands, statistics)
 
 
 def _small_sizes(buckets: Sequence[Bucket], innermost: int) -> list[int]:

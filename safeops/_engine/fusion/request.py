@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..operator import Operator
+from ..call import Call
+from ..definition import Operator
 from .layout import Form
 from .tiling import Bucket
 
@@ -18,9 +18,11 @@ class Request(NamedTuple):
     """What a kernel assumes. Nothing checks it at run time, so all of it is in the cache key.
 
     The kernel takes the operands that are there, `incoming`, the float options as 0-d tensors on
-    the CPU, and the operator's `length_option` if it has one.
+    the CPU, and the number of segments if there is one.
     """
 
+    #: The call along the layout's blocks, for any group and any number of segments.
+    call: Call
     forms: tuple[Form | None, ...]
     buckets: tuple[Bucket, ...]
     device: torch.device
@@ -31,11 +33,9 @@ class Request(NamedTuple):
     huge: bool
     threaded: bool
     deterministic: bool
-    #: For a backward kernel: the inputs to differentiate; the statistics, the gradient, and the
-    #: result if the kernel `reads_result`.
+    #: For a backward kernel: the inputs to differentiate; what forward kept, and the gradient.
     wanted: tuple[int, ...] = ()
     incoming: tuple[Form, ...] = ()
-    reads_result: bool = False
 
     @property
     def tensor_forms(self) -> list[Form]:
@@ -43,22 +43,21 @@ class Request(NamedTuple):
 
     def unpack(
         self, op: Operator, arguments: Sequence[Any]
-    ) -> tuple[Operator, list[Any], list[Tensor]]:
-        """A copy of the operator with its options in place, the operands, and `incoming`."""
-        forms = self.tensor_forms
+    ) -> tuple[Operator, Call, list[Any], list[Tensor]]:
+        """The operator with its options in place, the call, the operands, and `incoming`."""
+        forms, call = self.tensor_forms, self.call
         pairs = zip(arguments, forms, strict=False)
         given = (x.float() != 0 if form.dtype is torch.bool else x for x, form in pairs)
-        operands = [None if form is None else next(given) for form in self.forms]
-        op = copy.copy(op)
-        for name, option in zip(free_options(op), arguments[len(forms) :], strict=True):
-            if self.gpu and isinstance(option, Tensor):
-                # A product with it is computed within the kernel, where a copy would be a launch.
-                option = option * operands[0].new_ones((), dtype=option.dtype)  # type: ignore[union-attr]
-            setattr(op, name, option)
-        return op, operands, list(given)
+        operands: list[Any] = [None if form is None else next(given) for form in self.forms]
+        options = dict(zip(float_options(op), arguments[len(forms) :], strict=False))
+        if self.gpu:
+            # A product with it is computed within the kernel, where a copy would be a launch.
+            options = {k: x * operands[0].new_ones((), dtype=x.dtype) for k, x in options.items()}
+        if call.segments is not None:
+            call = call._replace(segments=arguments[-1])
+        return op.replace(**options), call, operands, list(given)
 
 
-def free_options(op: Operator) -> list[str]:
+def float_options(op: Operator) -> list[str]:
     """The options that are arguments of a kernel, rather than compiled in."""
-    floats = [name for name, value in vars(op).items() if type(value) is float]
-    return [*floats, op.length_option] if op.length_option else floats
+    return [name for name, value in vars(op).items() if type(value) is float]

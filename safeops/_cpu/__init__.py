@@ -1,0 +1,16 @@
+"""Shortcuts for the plain path on the CPU. Importing this registers them; nothing needs them."""
+
+from . import (  # noqa: F401
+    binary,
+    classification,
+    distances,
+    elementary,
+    extremes,
+    logistic,
+    pairwise,
+    regression,
+    segments,
+    softmax,
+    variances,
+    vectors,
+)

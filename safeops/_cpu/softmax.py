@@ -1,0 +1,187 @@
+"""Shortcuts for softmax and its relatives. Backward can do without the peaks that they keep."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import compat
+from .._engine.arithmetic import expand_to
+from .._engine.call import Call
+from .._engine.definition import Operands, Operator
+from .._engine.dtypes import cast, widen
+from .._engine.shortcuts import Found, register
+from .._losses.softmax_entropy import SoftmaxEntropy, SoftmaxKl
+from .._numerics.distribution import UNDERFLOW, softmax_of
+from .._ops.logcumsumexp import SafeLogcumsumexp
+from .._ops.softmax import (
+    MaskedLogSoftmax,
+    MaskedLogsumexp,
+    MaskedSoftmax,
+    SafeLogSoftmax,
+    SafeLogsumexp,
+    SafeSoftmax,
+)
+from .masses import Masses
+from .rows import QuickRows, quick_rows
+from .tools import (
+    as_gate,
+    banned,
+    distrust_below,
+    distrust_with,
+    if_small,
+    in_float32,
+    lowest,
+    number,
+    where_positive,
+    wide_exp_,
+)
+
+# A float64 sum of q log(q/p) that is smaller has fewer digits left than float32 holds.
+_TRUSTED_FROM = 1e-8
+
+
+def _softmax(op: Operator, call: Call, x: Tensor, mask: Any) -> Tensor:
+    return Masses(call, x, mask).probabilities()
+
+
+def softmax_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+    x, mask, p = operands
+    rows = quick_rows(call, mask)
+    grad = rows.gated(compat.zero_at_or_below(grad, x, -math.inf))
+    return rows.balanced(rows.balanced(grad.mul_(p), p), p)
+
+
+class SoftmaxFromResult(MaskedSoftmax):
+    """For a CPU kernel, which reads the result sooner than it computes it again."""
+
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+        softmax = softmax_of(call, *operands)
+        return softmax.pull_probabilities(softmax.without_impossible(grad), operands[-1])
+
+
+def _log_softmax(op: MaskedLogSoftmax, call: Call, x: Tensor, mask: Any) -> Found:
+    softmax = Masses(call, x, mask)
+    log_total = softmax.excess().relu_().log1p_()
+    result = softmax.gap().sub_(log_total)
+    result = result if softmax.gate is None else where_positive(softmax.gate, result, op.fill)
+    return result, (softmax.peak,)
+
+
+def _log_softmax_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *rest: Any) -> Tensor:
+    softmax = Masses(call, *rest)
+    rows, p = softmax.rows, softmax.probabilities()
+    grad = compat.zero_at_or_below(grad, softmax.logits, -math.inf)
+    return rows.balanced(rows.balanced(grad, p), p)
+
+
+def _logsumexp(op: MaskedLogsumexp, call: Call, x: Tensor, mask: Any) -> Found:
+    softmax = Masses(call, x, mask)
+    result = softmax.excess().log1p_().add_(softmax.peak)
+    if not softmax.is_plain:
+        result = torch.where(softmax.rows.size(x) > 0, result, op.fill)
+    return result, (softmax.peak,)
+
+
+register(
+    (MaskedSoftmax, SafeSoftmax),
+    _softmax,
+    softmax_gradient,
+    lambda *arguments: (_softmax(*arguments),),
+    reads_result=True,
+    is_memory_bound=True,
+    from_result=SoftmaxFromResult(),
+)
+register(
+    (MaskedLogSoftmax, SafeLogSoftmax), _log_softmax, _log_softmax_gradient, is_memory_bound=True
+)
+register(
+    (MaskedLogsumexp, SafeLogsumexp),
+    _logsumexp,
+    lambda op, call, wrt, grad, *rest: Masses(call, *rest).probabilities().mul_(grad),
+)
+
+
+def _entropy(op: Operator, call: Call, x: Tensor, mask: Any) -> Found:
+    softmax = Masses(call, x, mask)
+    excess = softmax.excess()
+    gaps = softmax.rows.total(softmax.gap().clamp_min_(-UNDERFLOW).mul_(softmax.masses))
+    total = excess.relu_() + number(1, x)
+    return excess.log1p_().addcdiv_(gaps, total, value=-1), (softmax.peak,)
+
+
+def _entropy_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+    softmax = Masses(call, *operands)
+    p = softmax.probabilities()
+    return softmax.rows.balanced(softmax.gap().clamp_min_(-UNDERFLOW).mul_(p), p).mul_(-grad)
+
+
+def _divergence(op: Operator, call: Call, x: Tensor, target: Tensor, mask: Any) -> Operands:
+    """The logits, q, log(q/p) and the result, by torch's own formulas in float64."""
+    target, dims = expand_to(target, x), call.dims
+    if mask is not None:
+        gate = as_gate(mask, x)
+        x, target = banned(gate, x), banned(gate, target)
+    log_q, ratio = widen(target).log_softmax(dims[0]), widen(x).log_softmax(dims[0])
+    ratio = compat.zero_at_or_below(torch.sub(log_q, ratio, out=ratio), log_q, -math.inf)
+    q = wide_exp_(log_q)
+    result = (q * ratio).sum(dims, keepdim=True)
+    if not lowest(result) >= _TRUSTED_FROM:
+        differs = ratio.abs().amax(dims, keepdim=True)
+        # Equal rows are exact, unless all that sets them apart is a class the target bans.
+        differs.add_((q == 0).logical_and_(x > -math.inf).any(dims, keepdim=True))
+        distrust_below(result, where_positive(differs, result, 1.0), _TRUSTED_FROM)
+    return x, q, ratio, result
+
+
+def _kl(op: Operator, call: Call, *operands: Any) -> Found:
+    shared = _divergence(op, call, *operands)
+    return shared[-1].to(operands[0].dtype), if_small(operands[0], shared)
+
+
+def _kl_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+    (x, q, ratio, result), rows = operands[3:], QuickRows(call, None)
+    if wrt:
+        slope = rows.balanced((ratio - result).mul_(q), q)
+    else:
+        slope = wide_exp_(widen(x).log_softmax(call.dims[0])).sub_(q)
+        slope = distrust_with(rows.balanced(slope, q), result)
+    return cast(slope, grad.dtype).mul_(grad)
+
+
+def _along_one_axis(op: Operator, call: Call) -> bool:
+    return len(call.dims) == 1 and in_float32(op, call)
+
+
+register(SoftmaxEntropy, _entropy, _entropy_gradient)
+register(SoftmaxKl, _kl, _kl_gradient, _divergence, when=_along_one_axis, is_bulky=True)
+
+
+def _running(op: Operator, call: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """float64 has the range for one peak per row, and the digits for a plain running sum."""
+    peak = widen(call.amax(x))
+    masses = widen(x).sub_(peak).exp_()
+    totals = masses.cumsum(call.dims[0])
+    return masses, distrust_below(totals, totals, 1e-200), peak
+
+
+def _logcumsumexp(op: Operator, call: Call, x: Tensor) -> Found:
+    _, totals, peak = shared = _running(op, call, x)
+    result = cast(totals.log().add_(peak), x.dtype)
+    # The first result is its element. Another that is near 0 has lost its tail.
+    margin = result.abs()
+    margin.narrow(call.dims[0], 0, 1).fill_(1)
+    result.narrow(call.dims[0], 0, 1).copy_(x.narrow(call.dims[0], 0, 1))
+    return distrust_below(result, margin, 1e-6), if_small(x, shared)
+
+
+def _logcumsumexp_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *rest: Any) -> Tensor:
+    _, masses, totals, _ = rest
+    shares = widen(grad).div_(totals).flip(call.dims).cumsum_(call.dims[0])
+    return shares.flip(call.dims).mul_(masses)
+
+
+register(SafeLogcumsumexp, _logcumsumexp, _logcumsumexp_gradient, _running, when=_along_one_axis)

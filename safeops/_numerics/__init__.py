@@ -1,0 +1,1 @@
+"""The maths that families of operators share."""

@@ -1,0 +1,1 @@
+"""Measures errors in ULP over many inputs, for the tests and the accuracy benchmark."""
