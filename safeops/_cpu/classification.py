@@ -12,28 +12,46 @@ from .._engine.call import Call
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
 from .._engine.shortcuts import Found, register
 from .._losses.classification import Batch, ClassLoss
-from .._losses.cross_entropy import CrossEntropy, SoftmaxFocalLoss
+from .._losses.cross_entropy import CrossEntropy, SmoothedCrossEntropy, SoftmaxFocalLoss
 from .masses import Masses
 from .tools import if_small, lowest, or_nan, where_positive
 
 
 class Picked(NamedTuple):
-    """The rows' masses, less that of the target. All else is per row, and wide."""
+    """For each row: the mass of the target and that of the others, in the widest float."""
 
-    dim: int
+    #: The call along the classes.
+    call: Call
     target: Tensor
     share: Tensor
-    masses: Tensor
+    peak: Tensor
     hit: Tensor
     others: Tensor
+    #: All masses, if they are few.
+    masses: Tensor | None
 
     def surprise(self) -> Tensor:
         # A subnormal mass has lost digits.
-        hit = compat.zero_at_or_below(self.hit, self.hit, SMALLEST_NORMAL[self.masses.dtype])
+        hit = compat.zero_at_or_below(self.hit, self.hit, SMALLEST_NORMAL[self.peak.dtype])
         return (self.others / hit).log1p_()
 
     def miss(self) -> Tensor:
         return self.others / (self.others + self.hit)
+
+    def gradient(self, x: Tensor, slope: Tensor, floor: float, at_target: Tensor) -> Tensor:
+        """`slope * (p - floor)`, and `slope * at_target` for the target."""
+        masses = (
+            Masses(self.call, x, None, self.peak).masses if self.masses is None else self.masses
+        )
+        total = or_nan(self.others + self.hit)
+        narrow = cast(slope / total, x.dtype)
+        if not ((narrow.abs() < SMALLEST_NORMAL[x.dtype]) & (slope != 0)).any():
+            result = masses.mul_(narrow)
+        else:
+            result = masses.div_(or_nan(total.to(x.dtype, copy=True))).mul_(cast(slope, x.dtype))
+        if floor:
+            result.sub_(cast(slope * floor, x.dtype))
+        return result.scatter_(self.call.dims[0], self.target, cast(at_target.mul_(slope), x.dtype))
 
 
 def _shares(op: ClassLoss, batch: Batch, dim: int) -> tuple[Tensor, Tensor]:
@@ -57,35 +75,52 @@ def _shares(op: ClassLoss, batch: Batch, dim: int) -> tuple[Tensor, Tensor]:
 
 def _pick(op: ClassLoss, call: Call, *operands: Any) -> tuple[Picked] | None:
     batch = op.batch(call, operands)
-    if not (dims := batch.class_dims()):
+    is_mixed = isinstance(op, SmoothedCrossEntropy) and batch.class_weights is not None
+    if is_mixed or not (dims := batch.class_dims()):
         return None
     target, share = _shares(op, batch, dims[0])
-    masses = Masses(call._replace(dims=dims), batch.logits, None).masses
+    softmax = Masses(along := call._replace(dims=dims), batch.logits, None)
+    masses = softmax.masses
     hit = masses.gather(dims[0], target)
     others = masses.scatter_(dims[0], target, 0).sum(dims, keepdim=True)
-    return (Picked(dims[0], target, share, masses, widen(hit), widen(others)),)
+    few = masses if if_small(masses, (masses,)) else None
+    return (Picked(along, target, share, softmax.peak, widen(hit), widen(others), few),)
 
 
-def _value(op: CrossEntropy, call: Call, *operands: Any) -> Found:
-    if (shared := _pick(op, call, *operands)) is None:
+def _value(op: ClassLoss, call: Call, x: Tensor, *rest: Any) -> Found:
+    if (shared := _pick(op, call, x, *rest)) is None:
         return None
     (rows,) = shared
     loss = rows.surprise()
     if isinstance(op, SoftmaxFocalLoss):
         loss.mul_(rows.miss().pow_(op.gamma))
+    elif isinstance(op, SmoothedCrossEntropy):
+        loss.add_(_lead_over_the_mean(rows, x, loss, op.label_smoothing or 0.0))
     terms = where_positive(rows.share.abs(), loss.mul_(rows.share))
-    return terms.sum(call.dims, keepdim=True), if_small(rows.masses, shared)
+    return terms.sum(call.dims, keepdim=True), shared
 
 
-def _gradient(op: CrossEntropy, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-    rows: Picked = operands[-1]
-    slope = rows.share
+def _lead_over_the_mean(rows: Picked, x: Tensor, surprise: Tensor, smoothing: float) -> Tensor:
+    """What smoothing adds: its share of how far the target's logit is above the mean."""
+    dim = rows.call.dims[0]
+    chosen = widen(x.gather(dim, rows.target))
+    lead = (chosen - widen(x.sum(dim, keepdim=True)) / x.shape[dim]) * smoothing
+    # A sum of logits is off by a rounding of their size, which is too much if they share an offset.
+    if ((surprise + lead < rows.peak.abs() * smoothing * 0.5) & (rows.share != 0)).any():
+        mean = widen((x - rows.peak).sum(dim, keepdim=True)) / x.shape[dim]
+        return (chosen - rows.peak - mean) * smoothing
+    return lead
+
+
+def _gradient(op: ClassLoss, call: Call, wrt: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    rows: Picked = rest[-1]
+    slope, miss = rows.share * grad, rows.miss()
     if isinstance(op, SoftmaxFocalLoss):
-        slope = op.focus(rows.miss(), rows.surprise())[1].mul_(slope)
-    total, slope = or_nan(rows.others + rows.hit), slope.mul_(grad)
-    result = rows.masses.div_(cast(total, grad.dtype))
-    at_target = cast(rows.others.div_(total).mul_(slope).neg_(), grad.dtype)
-    return result.mul_(cast(slope, grad.dtype)).scatter_(rows.dim, rows.target, at_target)
+        slope.mul_(op.focus(miss, rows.surprise())[1])
+    if not (smoothing := getattr(op, "label_smoothing", None)):
+        return rows.gradient(x, slope, 0, miss.neg_())
+    floor = smoothing / rows.call.size(x)
+    return rows.gradient(x, slope, floor, smoothing - floor - miss)
 
 
-register((CrossEntropy, SoftmaxFocalLoss), _value, _gradient, _pick)
+register((CrossEntropy, SoftmaxFocalLoss, SmoothedCrossEntropy), _value, _gradient, _pick)

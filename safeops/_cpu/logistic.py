@@ -51,8 +51,13 @@ def _logit(x: Tensor) -> Tensor:
     return lead.abs().div_(torch.minimum(x, rest, out=rest).relu_()).log1p_().copysign_(lead)
 
 
-unary(StableSigmoid, _sigmoid, _sigmoid_gradient)
-unary(StableLogsigmoid, torch.nn.functional.logsigmoid, lambda grad, x: _sigmoid(-x).mul_(grad))
+unary(StableSigmoid, _sigmoid, _sigmoid_gradient, bend=lambda x: (x * number(-0.5, x)).tanh_())
+unary(
+    StableLogsigmoid,
+    torch.nn.functional.logsigmoid,
+    lambda grad, x: _sigmoid(-x).mul_(grad),
+    bend=lambda x: x.sigmoid().neg_(),
+)
 unary(SafeLogit, _logit, lambda grad, x: over_margin(grad, (number(1, x) - x).mul_(x)))
 
 
@@ -95,6 +100,7 @@ unary(
     lambda x: torch.nn.functional.softplus(x, 1, LINEAR_FROM),
     lambda grad, x: _sigmoid(x).mul_(grad),
     when=lambda op, call: op.head is None,
+    bend=lambda x: x.neg().sigmoid_(),
 )
 unary(LogSoftplus, _log_softplus, _log_softplus_gradient)
 register(

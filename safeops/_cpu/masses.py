@@ -29,7 +29,7 @@ class Masses:
         if not self.is_plain:
             exponent = exponent - exact_shift(self.peak.clamp_min_(-LARGEST[x.dtype]))
         if gate is None or not gate.is_floating_point():
-            self.masses = exponent.exp()
+            self.masses = exponent.exp() if self.is_plain else exponent.exp_()
         else:
             # torch's exp is several times slower at -inf.
             self.masses = where_positive(gate, exponent).exp_().mul_(gate)

@@ -42,6 +42,8 @@ from .tools import (
 
 # A float64 sum of q log(q/p) that is smaller has fewer digits left than float32 holds.
 _TRUSTED_FROM = 1e-8
+# The same for a float32 sum and a result in a half type.
+_TRUSTED_IN_FLOAT32 = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-4}
 
 
 def _softmax(op: Operator, call: Call, x: Tensor, mask: Any) -> Tensor:
@@ -119,16 +121,24 @@ def _entropy_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operand
     return softmax.rows.balanced(softmax.gap().clamp_min_(-UNDERFLOW).mul_(p), p).mul_(-grad)
 
 
+def _compared(x: Tensor, target: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    log_q, ratio = target.log_softmax(dim), x.log_softmax(dim)
+    ratio = compat.zero_at_or_below(torch.sub(log_q, ratio, out=ratio), log_q, -math.inf)
+    q = wide_exp_(log_q) if x.dtype is torch.float64 else log_q.exp_()
+    return q, ratio, (q * ratio).sum(dim, keepdim=True)
+
+
 def _divergence(op: Operator, call: Call, x: Tensor, target: Tensor, mask: Any) -> Operands:
-    """The logits, q, log(q/p) and the result, by torch's own formulas in float64."""
+    """The logits, q, log(q/p) and the result, by torch's own formulas with digits to spare."""
     target, dims = expand_to(target, x), call.dims
     if mask is not None:
         gate = as_gate(mask, x)
         x, target = banned(gate, x), banned(gate, target)
-    log_q, ratio = widen(target).log_softmax(dims[0]), widen(x).log_softmax(dims[0])
-    ratio = compat.zero_at_or_below(torch.sub(log_q, ratio, out=ratio), log_q, -math.inf)
-    q = wide_exp_(log_q)
-    result = (q * ratio).sum(dims, keepdim=True)
+    if call.dtype in _TRUSTED_IN_FLOAT32 and all(own.itemsize == 2 for own in call.input_dtypes):
+        shared = _compared(x, target, dims[0])
+        if lowest(shared[-1]) >= _TRUSTED_IN_FLOAT32[call.dtype]:
+            return x, *shared
+    q, ratio, result = _compared(widen(x), widen(target), dims[0])
     if not lowest(result) >= _TRUSTED_FROM:
         differs = ratio.abs().amax(dims, keepdim=True)
         # Equal rows are exact, unless all that sets them apart is a class the target bans.
@@ -139,7 +149,7 @@ def _divergence(op: Operator, call: Call, x: Tensor, target: Tensor, mask: Any) 
 
 def _kl(op: Operator, call: Call, *operands: Any) -> Found:
     shared = _divergence(op, call, *operands)
-    return shared[-1].to(operands[0].dtype), if_small(operands[0], shared)
+    return shared[-1].to(operands[0].dtype, copy=True), if_small(operands[0], shared)
 
 
 def _kl_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
@@ -147,7 +157,7 @@ def _kl_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: An
     if wrt:
         slope = rows.balanced((ratio - result).mul_(q), q)
     else:
-        slope = wide_exp_(widen(x).log_softmax(call.dims[0])).sub_(q)
+        slope = cast(x, q.dtype).softmax(call.dims[0]).sub_(q)
         slope = distrust_with(rows.balanced(slope, q), result)
     return cast(slope, grad.dtype).mul_(grad)
 

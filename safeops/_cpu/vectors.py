@@ -15,10 +15,23 @@ from .._engine.dtypes import SMALLEST_NORMAL
 from .._engine.shortcuts import Found, register
 from .._ops.angles import AngleBetween, SafeCosineSimilarity
 from .._ops.norms import SafeNorm, SafeNormalize, SafeRms
-from .tools import distrust_beyond, distrust_with, if_small, is_within, lowest, number
+from .tools import (
+    distrust_below,
+    distrust_with,
+    if_small,
+    in_float32,
+    is_within,
+    lowest,
+    number,
+    or_nan,
+)
 
 # Up to here `acos` magnifies the cosine's error by no more than 1.5.
 _WELL_CONDITIONED = 0.75
+# Below this sine, the rounding of a projection drowns what is left beside it.
+_LEAST_SINE = 2.0**-20
+# One in so many rows costs as much to recompute as all of them do in float64.
+_FEW_ROWS = 16
 
 
 def squares(call: Call, x: Tensor) -> Tensor:
@@ -29,8 +42,11 @@ def squares(call: Call, x: Tensor) -> Tensor:
     total, least = sum_along(x * x, call.dims), math.sqrt(SMALLEST_NORMAL[x.dtype])
     if is_within(total, least, 1 / least):
         return total
+    is_zero = total == 0
     total.masked_fill_((total < least) | (total > 1 / least), math.nan)
-    return total.masked_fill_(sum_along(x.abs(), call.dims) == 0, math.inf)
+    if is_zero.any():
+        total.masked_fill_(sum_along(x.abs(), call.dims) == 0, math.inf)
+    return total
 
 
 def zero_if_infinite(size: Tensor) -> Tensor:
@@ -48,7 +64,14 @@ def share_of(grad: Tensor, divisor: Tensor) -> Tensor:
 
 
 def length(op: SafeNorm, call: Call, x: Tensor) -> tuple[Tensor | None]:
-    return (squares(call, x).sqrt_() if op.kind == "square" else None,)
+    if op.kind != "square":
+        return (None,)
+    size = squares(call, x).sqrt_()
+    if size.numel() < _FEW_ROWS and in_float32(op, call) and call.dims and math.isnan(lowest(size)):
+        wide = torch.linalg.vector_norm(x, dim=call.dims, keepdim=True, dtype=torch.float64)
+        narrow = distrust_below(or_nan(wide.float()), wide, SMALLEST_NORMAL[x.dtype])
+        size = torch.where(size.isnan(), narrow, size)
+    return (size,)
 
 
 def norm(op: SafeNorm, call: Call, x: Tensor, euclidean: Tensor | None) -> Tensor:
@@ -133,21 +156,50 @@ def _cosine_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands
     return torch.addcmul(other, own, dot / total, value=-1).mul_(share_of(grad, norms))
 
 
-def _usable_cosine(dot: Tensor, norms: Tensor) -> Tensor:
+def _bearings(op: Operator, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    """`_products`, the cosine and, if many pairs are nearly parallel, `_across`."""
+    dot, _, _, norms = products = _products(op, call, x, y)
     cosine = dot / norms
-    return distrust_beyond(cosine, cosine, _WELL_CONDITIONED)
+    if is_within(cosine, -_WELL_CONDITIONED, _WELL_CONDITIONED):
+        return *products, cosine
+    doubtful = cosine.abs() > _WELL_CONDITIONED
+    if in_float32(op, call) and doubtful.sum() * _FEW_ROWS >= cosine.numel():
+        return *products, cosine, *_across(call, x, y, *products)
+    return *products, cosine.masked_fill_(doubtful, math.nan)
+
+
+def _across(call: Call, x: Tensor, y: Tensor, *products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The part of y at right angles to x, its length as `squares` would give it, and the sine."""
+    dot, x_total, y_total, norms = products
+    # Only this step cancels, and in float64 it is exact.
+    rest = y.expand(torch.broadcast_tensors(x, y)[0].shape).double()
+    rest = rest.addcmul_(x.double(), (dot / x_total).double(), value=-1).float()
+    rest.addcmul_(x, sum_along(rest * x, call.dims) / x_total, value=-1)
+    size = squares(call, rest).sqrt_()
+    sine = zero_if_infinite(size) * y_total.rsqrt()
+    unsure = ((sine < _LEAST_SINE) & (size != math.inf)) | ~(norms < math.inf)
+    return rest, size.masked_fill_(unsure, math.nan), sine.masked_fill_(unsure, math.nan)
 
 
 def _angle(op: Operator, call: Call, x: Tensor, y: Tensor) -> Found:
-    dot, _, _, norms = shared = _products(op, call, x, y)
-    return _usable_cosine(dot, norms).acos_(), if_small(dot, shared)
+    shared = _bearings(op, call, x, y)
+    cosine, *across = shared[4:]
+    if across:
+        return across[2].atan2(cosine), if_small(across[0], shared)
+    return cosine.acos(), if_small(cosine, shared)
 
 
 def _angle_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-    cosine = _usable_cosine(operands[2], operands[5])
-    sine = torch.addcmul(number(1, cosine), cosine, cosine, value=-1).sqrt_()
-    return _cosine_gradient(op, call, wrt, grad / sine.neg_(), *operands)
+    x, _, _, x_total, y_total, _, cosine, *across = operands
+    if not across:
+        sine = torch.addcmul(number(1, cosine), cosine, cosine, value=-1).sqrt_()
+        return _cosine_gradient(op, call, wrt, grad / sine.neg_(), *operands[:6])
+    rest, size, sine = across
+    if wrt == 0:
+        return (rest / size).mul_(share_of(-grad, x_total.sqrt()))
+    opening = (rest * (cosine / size)).addcmul_(x, sine * x_total.rsqrt(), value=-1)
+    return opening.mul_(share_of(grad, y_total.sqrt()))
 
 
 register(SafeCosineSimilarity, _cosine, _cosine_gradient, _products)
-register(AngleBetween, _angle, _angle_gradient, _products)
+register(AngleBetween, _angle, _angle_gradient, _bearings)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from .compat import detach
 from .definition import Elementwise, Operands, Operator, is_aligned
 from .dtypes import cast, widen
 from .rules import as_tuple, each, promote
+
+# What an incoming gradient can shrink by and keep its digits, and the room for a sum of terms.
+_SHRINK, _ROOM = {torch.float32: 2.0**-100, torch.float64: 2.0**-900}, 2.0**-24
 
 
 def gradients(
@@ -40,7 +44,9 @@ def gradients(
         reaches = [op.reach(call, wrt, detach(x).abs(), *promoted) for x in as_tuple(grad)]
         reach = functools.reduce(torch.maximum, reaches)
         gradient = pull_back(op, call, wrt, grad, reach, promoted)
-        results.append(_fit(op, call, gradient, reach, operands[wrt]))
+        again = partial(_scaled_pull_back, op, call, wrt, grad, reach, promoted)
+        only_once = smooth or call.group is not None or not op.can_overflow
+        results.append(_fit(op, call, gradient, reach, operands[wrt], None if only_once else again))
     return results
 
 
@@ -56,6 +62,12 @@ def _pull_back(
     """`gradient` with its zeros in place."""
     zero = either(op.flat(call, wrt, *operands), reach == 0)
     return torch.where(zero, 0, op.gradient(call, wrt, grad, *operands))
+
+
+def _scaled_pull_back(
+    op: Operator, call: Call, wrt: int, grad: Any, reach: Tensor, operands: Operands, scale: float
+) -> Tensor:
+    return _pull_back(op, call, wrt, each(lambda x: x * scale, grad), reach, operands)
 
 
 def _smooth_pull_back(
@@ -80,7 +92,14 @@ def _smooth_pull_back(
     )
 
 
-def _fit(op: Operator, call: Call, gradient: Tensor, reach: Tensor, x: Tensor) -> Tensor:
+def _fit(
+    op: Operator,
+    call: Call,
+    gradient: Tensor,
+    reach: Tensor,
+    x: Tensor,
+    scaled: Callable[[float], Tensor] | None,
+) -> Tensor:
     """Saturates a gradient and gives it the shape and dtype of its input, x."""
     if not op.can_overflow and gradient.shape == x.shape and call.dtype is x.dtype:
         return cast(gradient, x.dtype)
@@ -93,13 +112,38 @@ def _fit(op: Operator, call: Call, gradient: Tensor, reach: Tensor, x: Tensor) -
     dims = [d for d in range(gradient.ndim) if d < extra or x.shape[d - extra] == 1]
     dims = [d for d in dims if gradient.shape[d] != 1]
     if dims:
-        # Terms far beyond the dtype's range could add up to NaN.
-        terms = saturate(gradient, unless=~is_finite(reach), dtype=call.compute_dtype)
-        terms = cast(terms, call.compute_dtype)
-        gradient = divided_sum(lambda s: (widen(terms) * s).sum(dims, keepdim=True), None, terms)
-        may_overflow = may_overflow[(None,) * (terms.ndim - may_overflow.ndim)]
+        terms, gradient = gradient, _add_up(call, gradient, dims, ~is_finite(reach), scaled)
+        may_overflow = may_overflow.expand(
+            *[1] * (terms.ndim - may_overflow.ndim), *may_overflow.shape
+        )
         may_overflow = may_overflow.to(terms.dtype).sum(dims, keepdim=True) > 0
     return cast(saturate(gradient, may_overflow, x.dtype), x.dtype).reshape(x.shape)
+
+
+def _add_up(
+    call: Call,
+    terms: Tensor,
+    dims: list[int],
+    is_wild: Tensor,
+    scaled: Callable[[float], Tensor] | None,
+) -> Tensor:
+    """Sums the gradient of a broadcast input. Terms of both signs may have overflowed.
+
+    `scaled(factor)` gives them for a smaller incoming gradient, at which they can be compared.
+    """
+    dtype = call.compute_dtype
+
+    def bounded(terms: Tensor) -> Tensor:
+        return widen(cast(saturate(terms, is_wild, dtype), dtype))
+
+    if scaled is None:
+        finite = bounded(terms)
+        return divided_sum(
+            lambda s: (finite * s).sum(dims, keepdim=True), None, cast(finite, dtype)
+        )
+    total, factor = widen(cast(terms, dtype)).sum(dims, keepdim=True), _SHRINK[dtype]
+    small = (bounded(scaled(factor).expand_as(terms)) * _ROOM).sum(dims, keepdim=True)
+    return torch.where(is_finite(total), total, small * (1 / _ROOM) * (1 / factor))
 
 
 def push_forward(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import check, function, promotion
-from .definition import Operator
+from . import check, function, jagged, promotion
+from .definition import Elementwise, Operator
 
 
 def run(
@@ -23,6 +23,8 @@ def run(
 
     `dims` and `group` are what `check.dims` and `check.group` return.
     """
+    if isinstance(op, Elementwise) and any(map(jagged.is_jagged, operands)):
+        return jagged.on_values(run, op, operands)
     if torch.compiler.is_dynamo_compiling():
         from . import traced
 

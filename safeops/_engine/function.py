@@ -27,10 +27,21 @@ def apply(op: Operator, call: Call, operands: Operands) -> Tensor:
         if torch.is_grad_enabled():
             return quickly((op, call, True), *operands)
         return passes.forward(op, call, operands, ordinary=True)[0]
+    if torch.jit.is_tracing():
+        return _inline(op, call, operands)
     if compat.transform_is_active() or compat.forward_mode_is_on():
         # `torch.func` would take a tuple apart.
         return transformably(lambda: (op, call), *operands)
     return eagerly((op, call, False), *operands)
+
+
+def _inline(op: Operator, call: Call, operands: Operands) -> Any:
+    """For `torch.jit.trace`, which can't save a Function. Autograd differentiates the value."""
+    with torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad():
+        result = rules.value(op, call, operands)[0]
+    for dim in call.dropped:
+        result = result.squeeze(dim)
+    return result
 
 
 def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:

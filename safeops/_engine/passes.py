@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import blocks, compat, derivatives, fusion, observers, rules, shortcuts
+from . import blocks, compat, derivatives, fusion, observers, rules, second_order, shortcuts
 from .blocks import Blocks
 from .call import Call
 from .definition import Operands, Operator
 from .fusion import plans, user_graph
 from .fusion.plans import Plan
+from .rules import as_tuple
 from .saving import Work
 from .shortcuts import Shortcut
 
@@ -56,6 +58,10 @@ def backward(
 ) -> list[Tensor]:
     maker, kept = work
     grads = grad if op.results > 1 else (grad,)
+    if torch.is_grad_enabled() and call.group is None and compat.are_ordinary((*grads, *operands)):
+        first_order = partial(backward, op, call, wanted, grad, operands, work)
+        grads = as_tuple(with_axes(call, grad))
+        return second_order.gradients(op, call, wanted, grads, operands, first_order)
     # Only a kernel must fear what a saved-tensor hook hands back.
     unknown = grads if type(maker) is Shortcut else (*grads, *operands)
     if torch.is_grad_enabled() or not compat.are_ordinary(unknown):

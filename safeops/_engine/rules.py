@@ -55,7 +55,7 @@ def fill_poles(op: Operator, call: Call, result: Tensor, operands: Operands) -> 
     return result if fill is None or pole is None else torch.where(pole, fill, result)
 
 
-def _weights(op: Operator, operands: Operands) -> list[Tensor]:
+def weights_of(op: Operator, operands: Operands) -> list[Tensor]:
     return [x for x in operands[len(op.arguments) :] if x is not None and x.is_floating_point()]
 
 
@@ -64,13 +64,13 @@ def needs_headroom(op: Operator, call: Call, operands: Operands) -> bool:
     # A weight times a term can leave float32's range either way, ranks must exchange the same sums
     # on every path, and a scatter adds its terms one after the other.
     shared = call.group is not None or call.segments is not None
-    return shared or bool(_weights(op, operands)) or op.needs_headroom()
+    return shared or bool(weights_of(op, operands)) or op.needs_headroom()
 
 
 def assert_valid(op: Operator, call: Call, operands: Operands) -> None:
     """Refuses wrong values without reading any."""
     objections, mask = op.objections(call, *operands), operands[-1]
-    if any(x is mask for x in _weights(op, operands)) and mask.numel():
+    if any(x is mask for x in weights_of(op, operands)) and mask.numel():
         objections.insert(0, (mask.amin() <= -1, f"{NEGATIVE_WEIGHTS}. {MASK_CONVERSIONS}"))
     for flags, message in objections:
         wrong = flags.any()

@@ -5,7 +5,6 @@ An element that a shortcut returns finite must be right. The definition recomput
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,15 +15,11 @@ from torch import Tensor
 from . import derivatives, rules
 from .arithmetic import expand_to
 from .call import Call
-from .definition import Elementwise, Operands, Operator
+from .definition import Operands, Operator
 from .dtypes import cast
+from .mending import is_finite_throughout, mend
 from .rules import as_tuple, fill_poles, promote
 from .saving import Work
-
-# Picking elements out pays from this size on.
-_WORTH_PICKING = 4096
-# torch computes a tail that doesn't fill its vectors with other code, and other last bits.
-_VECTOR = 64
 
 
 def _bare_value(op: Operator, call: Call, *operands: Any) -> tuple[Tensor, Operands]:
@@ -53,6 +48,8 @@ class Shortcut(NamedTuple):
     shared: Callable[..., Operands | None] | None = None
     #: (op, call): whether this shortcut serves the call at all.
     when: Callable[..., bool] | None = None
+    #: (x): for one argument, the second derivative over the first, in a tensor of its own.
+    bend: Callable[[Tensor], Tensor] | None = None
     #: Whether the second input's gradient is minus the first's.
     antisymmetric: bool = False
     #: Whether the result can be all of `shared`.
@@ -103,8 +100,10 @@ def value(op: Operator, call: Call, operands: Operands) -> tuple[Tensor, Work]:
         shortcut, found = _BARE, _bare_value(op, call, *promoted)
     result, kept = found if type(found) is tuple else (found, ())
     result = cast(result, call.dtype)
-    if not _is_finite(result):
-        result = _mend(op, result, operands, lambda *picked: rules.value(op, call, picked)[0])
+    if not is_finite_throughout(result):
+        result = mend(
+            op, call, result, operands, lambda part, *rows: rules.value(op, part, rows)[0]
+        )
     elif shortcut.reads_result and not kept and call.dtype is call.compute_dtype:
         kept = (result,)
     return result, (shortcut, kept)
@@ -138,8 +137,8 @@ def gradients(
         if result.shape != x.shape:
             result = expand_to(result, x).sum_to_size(x.shape)
         result = cast(result, x.dtype)
-        if not _is_finite(result):
-            result = _mend(op, result, (grad, *operands), partial(_gradient, op, call, wrt))
+        if not is_finite_throughout(result):
+            result = mend(op, call, result, operands, partial(_gradient, op, wrt), grad)
         results.append(result)
     return results
 
@@ -151,26 +150,5 @@ def _are_alike(x: Tensor, y: Tensor) -> bool:
     return x.dtype is y.dtype and x.shape == y.shape and x.ndim > 0
 
 
-def _gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
+def _gradient(op: Operator, wrt: int, call: Call, grad: Tensor, *operands: Tensor) -> Tensor:
     return derivatives.gradients(op, call, (wrt,), grad, operands)[0]
-
-
-def _is_finite(x: Tensor) -> bool:
-    size = x.numel()
-    # A sum is the cheapest pass and `dot` the cheapest call, but finite elements can overflow them.
-    total = x if size == 1 else x.dot(x) if size < _WORTH_PICKING and x.ndim == 1 else x.sum()
-    return math.isfinite(total.item()) or all(math.isfinite(end.item()) for end in x.aminmax())
-
-
-def _mend(op: Operator, result: Tensor, given: Operands, formula: Callable[..., Tensor]) -> Tensor:
-    """`result`, with `formula(*given)` where it is not finite."""
-    shape = result.shape
-    if (
-        isinstance(op, Elementwise)
-        and result.numel() >= _WORTH_PICKING
-        and torch.broadcast_tensors(*given)[0].shape == shape
-    ):
-        places = (result - result).nonzero()
-        wrong = torch.cat([places, places[:1].expand(-len(places) % _VECTOR, -1)]).unbind(1)
-        return result.clone().index_put_(wrong, formula(*(x.expand(shape)[wrong] for x in given)))
-    return torch.where(result.isfinite(), result, formula(*given))

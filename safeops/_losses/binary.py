@@ -10,6 +10,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_finite
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen_always
+from .._engine.public import public
 from .._numerics.elementary import log1p_of_fraction, magnitude, tanh
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
 
@@ -188,6 +189,7 @@ def _factor(name: str, argument: str, value: Any, input: Tensor) -> Tensor | Non
     return factor if factor.is_floating_point() else factor.float()
 
 
+@public
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -229,6 +231,7 @@ def binary_cross_entropy_with_logits(
     return run_loss(definition, (), input, target, reduction, mask, group, *factors)
 
 
+@public
 def sigmoid_focal_loss(
     input: Tensor,
     target: Tensor,

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_infinite
 from .._engine.dtypes import cast, widen
+from .._engine.public import public
 from .._numerics.distribution import UNDERFLOW, Distribution, scaled_product
 from .classification import Batch, ClassLoss, class_axis, row_factor, run_class_loss
 from .pointwise import Reduction
@@ -130,6 +131,7 @@ class SoftCrossEntropy(SmoothedCrossEntropy):
         return slope * row_factor(grad, share)
 
 
+@public
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -197,6 +199,7 @@ def _check_probabilities(input: Tensor, target: Tensor, ignore_index: int) -> No
         )
 
 
+@public
 def softmax_focal_loss(
     input: Tensor,
     target: Tensor,

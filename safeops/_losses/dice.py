@@ -15,6 +15,7 @@ from .._engine.compat import detach
 from .._engine.definition import Operator
 from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.lengths import nonzero
 from .._numerics.product import product
 from .._numerics.rows import kept
@@ -136,6 +137,7 @@ class DiceLoss(Operator):
         return size == 0, beyond if mask is None else beyond & kept(mask)
 
 
+@public
 def dice_loss(
     input: Tensor,
     target: Tensor,

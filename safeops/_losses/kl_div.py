@@ -12,6 +12,7 @@ from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_infinite
 from .._engine.call import Call
 from .._engine.dtypes import cast, has_headroom, widen
+from .._engine.public import public
 from .._numerics.product import product
 from .pointwise import PointwiseLoss, check_reduction, floored, run_loss
 
@@ -80,6 +81,7 @@ class KlDiv(PointwiseLoss):
         return None if self.log_target else y < 0
 
 
+@public
 def kl_div(
     input: Tensor,
     target: Tensor,

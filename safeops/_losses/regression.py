@@ -10,6 +10,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_infinite, is_nan
 from .._engine.dtypes import has_headroom, widen
+from .._engine.public import public
 from .._numerics.elementary import log_cosh, tanh
 from .pointwise import PointwiseLoss, Reduction, run_loss
 
@@ -84,6 +85,7 @@ class LogcoshLoss(PointwiseLoss):
         return _by(wrt, grad * tanh(x - y))
 
 
+@public
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -117,6 +119,7 @@ def mse_loss(
     return run_loss(MseLoss, (), input, target, reduction, mask, group)
 
 
+@public
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -149,6 +152,7 @@ def l1_loss(
     return run_loss(L1Loss, (), input, target, reduction, mask, group)
 
 
+@public
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -185,6 +189,7 @@ def huber_loss(
     return run_loss(HuberLoss, options, input, target, reduction, mask, group)
 
 
+@public
 def logcosh_loss(
     input: Tensor,
     target: Tensor,

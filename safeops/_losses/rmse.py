@@ -12,6 +12,7 @@ from .._engine.call import Call
 from .._engine.definition import Operator
 from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.lengths import Lengths, difference, nonzero, shrinkage_of
 from .._numerics.rows import kept
 
@@ -93,6 +94,7 @@ class RmseLoss(Operator):
         return count == 0
 
 
+@public
 def rmse_loss(
     input: Tensor,
     target: Tensor,

@@ -14,6 +14,7 @@ from .._engine.arithmetic import clamp_finite, is_nan
 from .._engine.call import Call
 from .._engine.dtypes import cast, has_headroom
 from .._engine.entry import run, run_masked
+from .._engine.public import public
 from .._numerics.distribution import (
     SUMMARY_SIZE,
     UNDERFLOW,
@@ -108,12 +109,11 @@ class SoftmaxKl(RowOperator):
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
         p, q = self._pair(call, *operands)
-        log_totals, half, _ = operands[-3:]
-        comparison, grad = Comparison(p, q, log_totals), p.rows.keep(grad)
+        comparison, grad = Comparison(p, q, operands[-3]), p.rows.keep(grad)
         if wrt == 0:
             return comparison.difference() * grad
-        excess = comparison.half_ratio * 0.5 - bounded(half, grad.dtype) * 0.5
-        return q.fresh_probabilities() * excess * grad * 4
+        # Not q * (u - result), which cancels where q is near 1.
+        return q.pull_probabilities(comparison.half_ratio, q.fresh_probabilities()) * grad * 2
 
     def pole(self, call: Call, *operands: Any) -> Tensor:
         return self._pair(call, *operands)[1].is_empty()
@@ -123,6 +123,7 @@ class SoftmaxKl(RowOperator):
         return q.logits == -math.inf if wrt else p.rows.or_dropped(q.is_empty())
 
 
+@public
 def softmax_entropy(
     input: Tensor, dim: int | Sequence[int] | None = -1, *, mask: Tensor | None = None
 ) -> Tensor:
@@ -149,6 +150,7 @@ def softmax_entropy(
     return run_masked(SoftmaxEntropy(), input, mask, dim)
 
 
+@public
 def softmax_kl(
     input: Tensor,
     target: Tensor,

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_nan
 from .._engine.dtypes import cast, has_headroom, widen
+from .._engine.public import public
 from .._numerics.elementary import root
 from .._numerics.product import product
 from .pointwise import PointwiseLoss, Reduction, run_loss
@@ -65,6 +66,7 @@ class SqrtDiffLoss(PointwiseLoss):
         return (x < 0) | (y < 0)
 
 
+@public
 def sqrt_diff_loss(
     input: Tensor,
     target: Tensor,

@@ -13,13 +13,12 @@ from .._engine.arithmetic import (
     divided_sum,
     expand_to,
     freeze,
-    is_finite,
     is_infinite,
-    saturate,
 )
 from .._engine.call import Call
 from .._engine.definition import Operands, Operator
-from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
+from .._engine.dtypes import has_headroom, wide_dtype, widen
+from .product import held_in_range
 from .rows import kept
 
 
@@ -61,7 +60,11 @@ class Aggregate(Operator):
         weights = self.weights(call, inputs[0], mask)
 
         def add_up(scale: float) -> Tensor:
-            return call.sum(self.term(weights if scale == 1 else weights * scale, *inputs))
+            if scale == 1 or self.mean or mask is None or not mask.is_floating_point():
+                return call.sum(self.term(weights if scale == 1 else weights * scale, *inputs))
+            # Heavy weights could overflow single terms, of both signs.
+            peak = call.amax(weights).clamp_min(1)
+            return call.sum(self.term(weights / peak * scale, *inputs)) * peak
 
         return divided_sum(add_up, divisor, like=inputs[0])
 
@@ -78,14 +81,18 @@ class Aggregate(Operator):
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
         inputs, mask, divisor = self._unpack(operands)
-        share = grad if divisor is None else widen(grad) / divisor
-        if mask is not None and mask.is_floating_point():
-            share = widen(share) * self.weights(call, inputs[0], mask)
-            share = saturate(share, unless=~is_finite(grad), dtype=grad.dtype)
-        share = expand_to(cast(share, grad.dtype), inputs[0])
+        is_weighted = mask is not None and mask.is_floating_point()
+        weights = (self.weights(call, inputs[0], mask),) if is_weighted else ()
+        share, lacking = grad, None
+        if is_weighted or divisor is not None:
+            share, lacking = held_in_range(
+                grad, *weights, over=() if divisor is None else (divisor,)
+            )
+        share = expand_to(share, inputs[0])
         if torch.is_grad_enabled() and (flat := self.flat(call, wrt, *operands)) is not None:
             share = freeze(share, flat)
-        return self.term_gradient(wrt, share, *inputs)
+        result = self.term_gradient(wrt, share, *inputs)
+        return result if lacking is None else result * lacking
 
     def flat(self, call: Call, wrt: int, *operands: Any) -> Tensor | None:
         inputs, mask, _ = self._unpack(operands)

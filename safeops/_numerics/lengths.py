@@ -19,6 +19,7 @@ INFINITY = 2.0**300
 
 def norm_options(function: str, p: Any) -> tuple[float, str]:
     """The `p` and `kind` of `Lengths`."""
+    p = 2.0 if isinstance(p, str) and p == "fro" else p
     p = check.number(function, "p", p, at_least=1, at_most=math.inf)
     return p, "square" if p == 2 else "sum" if p == 1 else "max" if p == math.inf else "power"
 

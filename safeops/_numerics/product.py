@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import is_finite
+from .._engine.arithmetic import any_of, is_finite, saturate
 from .._engine.compat import detach
-from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, has_headroom, widen
+from .._engine.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL, cast, has_headroom, widen
 
 
 def product(*factors: Tensor, over: Sequence[Tensor] = ()) -> Tensor:
@@ -35,6 +35,30 @@ def product(*factors: Tensor, over: Sequence[Tensor] = ()) -> Tensor:
     limit = math.frexp(LARGEST[result.dtype])[1] - 24
     scale = exponent.clamp(-limit, limit).exp2()
     return result * scale * scale
+
+
+def held_in_range(
+    grad: Tensor, *factors: Tensor, over: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    """`product(grad, ...)` as a normal number of grad's dtype, and a constant that it lacks.
+
+    A formula that is linear in `grad` takes the first, and its result is multiplied by the second.
+    """
+    dtype, fixed = grad.dtype, [detach(x) for x in (grad, *factors)]
+    low, high = SMALLEST_NORMAL[dtype] * 4, LARGEST[dtype] / 4
+    divisors = [detach(x) for x in over]
+    if has_headroom(grad):
+        size = product(*fixed, over=divisors).abs()
+        below, above = cast(size * (1 / low), dtype), cast(size * (1 / high), dtype)
+    else:
+        below, above = (
+            product(*fixed, over=(*divisors, grad.new_full((), end))).abs() for end in (low, high)
+        )
+    lacking = below.clamp(SMALLEST[dtype], 1) * above.clamp(1, LARGEST[dtype])
+    is_exact = any_of((x == 0) | ~is_finite(x) for x in fixed)
+    lacking = torch.where(is_exact, 1, lacking)
+    held = product(grad, *factors, over=(*over, lacking))
+    return cast(saturate(held, ~is_finite(grad), dtype), dtype), lacking
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from .._engine.call import Call
 from .._engine.definition import Operator
 from .._engine.dtypes import cast, has_headroom
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.lengths import Lengths, divided, nonzero
 from .._numerics.product import product
 from .norms import pair_rank
@@ -129,6 +130,7 @@ def _diagonals(x: Tensor, y: Tensor, *bearings: Tensor) -> tuple[Tensor, Tensor]
     return (x - y) * common + (x_rest - y_rest), (x + y) * common + (x_rest + y_rest)
 
 
+@public
 def safe_cosine_similarity(x1: Tensor, x2: Tensor, dim: int | Sequence[int] | None = 1) -> Tensor:
     """``dot(x1, x2) / (norm(x1) * norm(x2))``, never outside [-1, 1], for vectors of any length.
 
@@ -154,6 +156,7 @@ def safe_cosine_similarity(x1: Tensor, x2: Tensor, dim: int | Sequence[int] | No
     return run(SafeCosineSimilarity(), x1, x2, dims=check.dims(name, dim, pair_rank(name, x1, x2)))
 
 
+@public
 def angle_between(x1: Tensor, x2: Tensor, dim: int | Sequence[int] | None = -1) -> Tensor:
     """The angle between two vectors, from 0 to π, and accurate at both ends.
 

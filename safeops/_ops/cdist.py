@@ -15,9 +15,16 @@ from .._engine.call import Call
 from .._engine.definition import Operator
 from .._engine.dtypes import cast, has_headroom
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics import wide_distances
 from .._numerics.lengths import difference, norm_options
 from .norms import SafePairwiseDistance, pair_rank
+
+_MODES = (
+    "use_mm_for_euclid_dist_if_necessary",
+    "use_mm_for_euclid_dist",
+    "donot_use_mm_for_euclid_dist",
+)
 
 
 class SquaredDistance(SafePairwiseDistance):
@@ -143,7 +150,10 @@ _pull_back_node = pairs.as_node(
 )
 
 
-def safe_cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *, squared: bool = False) -> Tensor:
+@public
+def safe_cdist(
+    x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _MODES[0], *, squared: bool = False
+) -> Tensor:
     """The distance from every point of ``x1`` to every point of ``x2``.
 
     For more than 25 points ``torch.cdist`` expands ``(x - y)**2`` into products, which cancel for
@@ -159,6 +169,7 @@ def safe_cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *, squared: bool = False)
         x1: Points, of shape ``(..., n, d)``.
         x2: Points, of shape ``(..., m, d)``. The leading axes broadcast.
         p: The order of the norm: at least 1, or ``inf``.
+        compute_mode: Any of torch's. It is ignored, since each would give these distances.
         squared: Whether to return the squares of the distances.
 
     Returns:
@@ -170,6 +181,7 @@ def safe_cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *, squared: bool = False)
     """
     name = "safe_cdist"
     pair_rank(name, x1, x2)
+    check.choice(name, "compute_mode", compute_mode, _MODES)
     _check_shapes(name, x1.shape, x2.shape)
     return run(SafeCdist(*norm_options(name, p), check.flag(name, "squared", squared)), x1, x2)
 

@@ -14,6 +14,7 @@ from .._engine.arithmetic import is_nan
 from .._engine.call import Call
 from .._engine.dtypes import cast
 from .._engine.entry import run_masked
+from .._engine.public import public
 from .._numerics.rows import RowOperator, rows_of
 
 
@@ -62,6 +63,7 @@ class MaskedAmin(MaskedAmax):
     sign = -1
 
 
+@public
 def masked_amax(
     input: Tensor,
     mask: Tensor | None,
@@ -97,6 +99,7 @@ def masked_amax(
     return run_masked(op, input, mask, dim, keepdim)
 
 
+@public
 def masked_amin(
     input: Tensor,
     mask: Tensor | None,

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import Bounded, gap_below_one, margin_to_one
 from .._numerics.elementary import branch, log1p, log_cosh, magnitude, split_exp, tanh
 
@@ -72,6 +73,7 @@ class SafeAcosh(Bounded):
         return grad / branch(x > _HUGE, lambda x: x, lambda x: ((x - 1) * (x + 1)).sqrt(), x)
 
 
+@public
 def stable_tanh(input: Tensor) -> Tensor:
     """The hyperbolic tangent, with its gradient exact in both tails.
 
@@ -93,6 +95,7 @@ def stable_tanh(input: Tensor) -> Tensor:
     return run(StableTanh(), input)
 
 
+@public
 def logcosh(input: Tensor) -> Tensor:
     """``log(cosh(input))``, exact near 0 and far from it.
 
@@ -113,6 +116,7 @@ def logcosh(input: Tensor) -> Tensor:
     return run(Logcosh(), input)
 
 
+@public
 def tanh_log_det(input: Tensor) -> Tensor:
     """``log(1 - tanh(input)**2)``: the log-determinant of a squashed Gaussian or a tanh flow.
 
@@ -133,6 +137,7 @@ def tanh_log_det(input: Tensor) -> Tensor:
     return run(TanhLogDet(), input)
 
 
+@public
 def safe_atanh(input: Tensor) -> Tensor:
     """The inverse hyperbolic tangent, finite at and past ±1.
 
@@ -154,6 +159,7 @@ def safe_atanh(input: Tensor) -> Tensor:
     return run(SafeAtanh(), input)
 
 
+@public
 def safe_acosh(input: Tensor) -> Tensor:
     """The inverse hyperbolic cosine, with a finite gradient at 1 and no NaN below it.
 

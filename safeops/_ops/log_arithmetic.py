@@ -12,6 +12,7 @@ from .._engine.arithmetic import is_infinite
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import LogarithmicPole, log_of_smallest
 from .._numerics.elementary import (
     LOG_2_HEAD,
@@ -107,6 +108,7 @@ class SafeLogaddexp(Elementwise):
         return (a == -math.inf) & (b == -math.inf)
 
 
+@public
 def log1mexp(input: Tensor, *, fill: float | None = None) -> Tensor:
     """``log(1 - exp(input))``: the log-probability that an event does not happen.
 
@@ -129,6 +131,7 @@ def log1mexp(input: Tensor, *, fill: float | None = None) -> Tensor:
     return run(Log1mexp(check.optional_number("log1mexp", "fill", fill)), input)
 
 
+@public
 def logdiffexp(
     input: Tensor | float, other: Tensor | float, *, fill: float | None = None
 ) -> Tensor:
@@ -154,6 +157,7 @@ def logdiffexp(
     return run(Logdiffexp(check.optional_number("logdiffexp", "fill", fill)), input, other)
 
 
+@public
 def safe_logaddexp(input: Tensor | float, other: Tensor | float) -> Tensor:
     """``log(exp(input) + exp(other))``, where -inf is a probability of 0.
 

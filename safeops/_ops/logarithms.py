@@ -13,6 +13,7 @@ from .._engine.arithmetic import freeze, is_nan
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import LogarithmicPole, gap_below_one, log_of_smallest
 from .._numerics.elementary import log1p
 from .._numerics.product import product
@@ -102,6 +103,7 @@ class SafeXlog1py(SafeXlogy):
         return torch.where(y.abs() < 1e-20, y, super().log(call, y))
 
 
+@public
 def safe_log(input: Tensor, *, fill: float | None = None) -> Tensor:
     """The natural logarithm, finite at and below 0.
 
@@ -124,6 +126,7 @@ def safe_log(input: Tensor, *, fill: float | None = None) -> Tensor:
     return run(SafeLog(check.optional_number("safe_log", "fill", fill)), input)
 
 
+@public
 def safe_log2(input: Tensor, *, fill: float | None = None) -> Tensor:
     """The logarithm to base 2, finite at and below 0.
 
@@ -146,6 +149,7 @@ def safe_log2(input: Tensor, *, fill: float | None = None) -> Tensor:
     return run(SafeLog2(check.optional_number("safe_log2", "fill", fill)), input)
 
 
+@public
 def safe_log10(input: Tensor, *, fill: float | None = None) -> Tensor:
     """The logarithm to base 10, finite at and below 0.
 
@@ -168,6 +172,7 @@ def safe_log10(input: Tensor, *, fill: float | None = None) -> Tensor:
     return run(SafeLog10(check.optional_number("safe_log10", "fill", fill)), input)
 
 
+@public
 def safe_log1p(input: Tensor, *, fill: float | None = None) -> Tensor:
     """``log(1 + input)``, exact near 0, and finite at and below -1.
 
@@ -190,6 +195,7 @@ def safe_log1p(input: Tensor, *, fill: float | None = None) -> Tensor:
     return run(SafeLog1p(check.optional_number("safe_log1p", "fill", fill)), input)
 
 
+@public
 def safe_xlogy(input: Tensor | float, other: Tensor | float) -> Tensor:
     """``input * safe_log(other)``, and 0 where ``input`` is 0.
 
@@ -214,6 +220,7 @@ def safe_xlogy(input: Tensor | float, other: Tensor | float) -> Tensor:
     return run(SafeXlogy(), input, other)
 
 
+@public
 def safe_xlog1py(input: Tensor | float, other: Tensor | float) -> Tensor:
     """``input * safe_log1p(other)``, and 0 where ``input`` is 0.
 

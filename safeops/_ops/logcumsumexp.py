@@ -14,6 +14,7 @@ from .._engine.compat import detach
 from .._engine.definition import Operator
 from .._engine.dtypes import LARGEST, has_headroom, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.distribution import UNDERFLOW
 from .._numerics.elementary import difference_error, log1p
 from .._numerics.rows import Rows
@@ -92,6 +93,7 @@ class SafeLogcumsumexp(Operator):
         return size.flip(call.dims).cummax(call.dims[0]).values.flip(call.dims)
 
 
+@public
 def safe_logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """``log(cumsum(exp(input)))``, with a gradient that is right at ``-inf`` and for large inputs.
 

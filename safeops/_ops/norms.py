@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .._engine.call import Call
 from .._engine.definition import Operator
 from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.lengths import Lengths, difference, nonzero, norm_options, shrinkage_of
 from .._numerics.product import product
 
@@ -126,9 +127,10 @@ def pair_rank(function: str, x1: Any, x2: Any) -> int:
     return rank
 
 
+@public
 def safe_norm(
     input: Tensor,
-    p: float = 2,
+    p: float | Literal["fro"] = 2,
     dim: int | Sequence[int] | None = None,
     keepdim: bool = False,
 ) -> Tensor:
@@ -144,7 +146,7 @@ def safe_norm(
 
     Args:
         input: The vectors.
-        p: The order: at least 1, or ``inf`` for the largest magnitude.
+        p: The order: at least 1, or ``inf`` for the largest magnitude. ``"fro"`` is 2.
         dim: The axes of one vector, by default all.
         keepdim: Whether reduced axes stay, with size 1.
 
@@ -162,6 +164,7 @@ def safe_norm(
     )
 
 
+@public
 def safe_rms(
     input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False
 ) -> Tensor:
@@ -189,6 +192,7 @@ def safe_rms(
     return run(SafeRms(), input, dims=dims, keepdim=check.flag(name, "keepdim", keepdim))
 
 
+@public
 def safe_normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] | None = 1) -> Tensor:
     """``input / norm(input)``: a unit vector however short or long the input is, and 0 for 0.
 
@@ -215,6 +219,7 @@ def safe_normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] | Non
     return run(SafeNormalize(*norm_options(name, p)), input, dims=check.dims(name, dim, input.ndim))
 
 
+@public
 def safe_pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, *, keepdim: bool = False
 ) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._engine import check
+from .._engine.public import public
 
 
 def piecewise(
@@ -39,9 +40,23 @@ def piecewise(
     Edges:
         Each element has the value and the derivatives of its chosen branch.
     """
-    _check(condition, {"if_true": if_true, "if_false": if_false}, operands)
-    chosen = if_true(*_only_where(condition, operands))
-    return torch.where(condition, chosen, if_false(*_only_where(~condition, operands)))
+    for name, function in (("if_true", if_true), ("if_false", if_false)):
+        if not callable(function):
+            raise TypeError(
+                f"piecewise: {name} must be a function of the operands, got "
+                f"{check.describe(function)}. Pass lambda x: ... and then x, since a branch that "
+                "has already been computed can't be protected."
+            )
+    # By index, since `torch.fx` can't unpack.
+    copies, places = _copies(condition, *operands), range(len(operands))
+    chosen = if_true(*[copies[0][place] for place in places])
+    return torch.where(condition, chosen, if_false(*[copies[1][place] for place in places]))
+
+
+@public
+def _copies(condition: Tensor, *operands: Any) -> tuple[list[Any], list[Any]]:
+    _check(condition, operands)
+    return _only_where(condition, operands), _only_where(~condition, operands)
 
 
 def _only_where(keep: Tensor, operands: tuple[Any, ...]) -> list[Any]:
@@ -59,20 +74,13 @@ def _only_where(keep: Tensor, operands: tuple[Any, ...]) -> list[Any]:
     return copies
 
 
-def _check(condition: Any, branches: dict[str, Any], operands: tuple[Any, ...]) -> None:
+def _check(condition: Any, operands: tuple[Any, ...]) -> None:
     if not isinstance(condition, Tensor) or condition.dtype is not torch.bool:
         got = condition.dtype if isinstance(condition, Tensor) else check.describe(condition)
         raise TypeError(
             f"piecewise: condition must be a bool tensor, got {got}. "
             "Pass a comparison, such as x > 0."
         )
-    for name, function in branches.items():
-        if not callable(function):
-            raise TypeError(
-                f"piecewise: {name} must be a function of the operands, got "
-                f"{check.describe(function)}. Pass lambda x: ... and then x, since a branch that "
-                "has already been computed can't be protected."
-            )
     names = ["condition", *(f"operand {position}" for position in range(len(operands)))]
     check.broadcastable("piecewise", names, (condition, *operands))
     check.one_device("piecewise", [x for x in (condition, *operands) if isinstance(x, Tensor)])

@@ -12,6 +12,7 @@ from .._engine.compat import detach
 from .._engine.definition import Elementwise
 from .._engine.dtypes import has_headroom, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.elementary import atan2
 from .._numerics.product import product
 
@@ -120,6 +121,7 @@ def _parts(function: str, input: Tensor) -> tuple[Tensor, ...] | None:
     return torch.view_as_real(input.resolve_conj()).unbind(-1)
 
 
+@public
 def safe_hypot(input: Tensor | float, other: Tensor | float) -> Tensor:
     """``sqrt(input**2 + other**2)``, with a finite gradient at the origin.
 
@@ -142,6 +144,7 @@ def safe_hypot(input: Tensor | float, other: Tensor | float) -> Tensor:
     return run(SafeHypot(), input, other)
 
 
+@public
 def safe_atan2(input: Tensor | float, other: Tensor | float) -> Tensor:
     """The angle of the point ``(other, input)``, from -pi to pi.
 
@@ -164,6 +167,7 @@ def safe_atan2(input: Tensor | float, other: Tensor | float) -> Tensor:
     return run(SafeAtan2(), input, other)
 
 
+@public
 def safe_abs(input: Tensor) -> Tensor:
     """The magnitude of a real or complex number.
 
@@ -186,6 +190,7 @@ def safe_abs(input: Tensor) -> Tensor:
     return run(SafeAbs(), input) if parts is None else run(SafeComplexAbs(), *parts)
 
 
+@public
 def safe_angle(input: Tensor) -> Tensor:
     """The phase of a complex number, from -pi to pi. That of a real one is 0 or pi.
 

@@ -13,6 +13,7 @@ from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.dtypes import LARGEST, has_headroom, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.product import product
 
 
@@ -127,6 +128,7 @@ class SignedPow(Elementwise):
         return ((x == 0) & (p != 1) & (p == p)) | (is_infinite(x) & (p < 1))
 
 
+@public
 def safe_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0.0) -> Tensor:
     """``input ** exponent``, finite at 0 and for a negative base.
 
@@ -154,6 +156,7 @@ def safe_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0
     return run(SafePow(check.number("safe_pow", "fill", fill), degree), input, exponent)
 
 
+@public
 def signed_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0.0) -> Tensor:
     """``sign(input) * abs(input) ** exponent``, such as a cube root or a signed square root.
 

@@ -9,6 +9,7 @@ from .._engine.arithmetic import is_infinite
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 
 
 class SafeMul(Elementwise):
@@ -24,6 +25,7 @@ class SafeMul(Elementwise):
         return ((a == 0) & is_infinite(b)) | (is_infinite(a) & (b == 0))
 
 
+@public
 def safe_mul(input: Tensor | float, other: Tensor | float) -> Tensor:
     """``input * other``, where 0 times inf is 0.
 

@@ -11,6 +11,7 @@ from .._engine import check
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.product import product
 
 
@@ -57,6 +58,7 @@ class SafeReciprocal(SafeDiv):
         return -grad / inputs[0] / inputs[0]
 
 
+@public
 def safe_div(
     input: Tensor | float,
     other: Tensor | float,
@@ -91,6 +93,7 @@ def safe_div(
     return run(SafeDiv(fill, min_abs), input, other)
 
 
+@public
 def safe_reciprocal(input: Tensor, *, fill: float = 0.0, min_abs: float | None = None) -> Tensor:
     """``1 / input``, and ``fill`` at 0.
 

@@ -9,6 +9,7 @@ from .._engine import check
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import Bounded
 from .._numerics.elementary import root
 
@@ -63,6 +64,7 @@ class Sqrt1pm1(Bounded):
         return grad / (2 * (1 + x).sqrt())
 
 
+@public
 def safe_sqrt(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     """The square root, with a finite gradient at 0 and no NaN below it.
 
@@ -84,6 +86,7 @@ def safe_sqrt(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     return run(SafeSqrt(check.optional_number("safe_sqrt", "max_slope", max_slope, above=0)), input)
 
 
+@public
 def safe_rsqrt(input: Tensor, *, fill: float = 0.0) -> Tensor:
     """``1 / sqrt(input)``, and ``fill`` at and below 0.
 
@@ -105,6 +108,7 @@ def safe_rsqrt(input: Tensor, *, fill: float = 0.0) -> Tensor:
     return run(SafeRsqrt(check.number("safe_rsqrt", "fill", fill)), input)
 
 
+@public
 def sqrt1pm1(input: Tensor) -> Tensor:
     """``sqrt(1 + input) - 1``, exact near 0, as in the Charbonnier and pseudo-Huber losses.
 

@@ -12,6 +12,7 @@ from .._engine.arithmetic import divided_sum
 from .._engine.call import Call
 from .._engine.dtypes import cast
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.rows import RowOperator, rows_of
 from .extremes import MaskedAmax
 from .softmax import MaskedLogsumexp, MaskedSoftmax, log_fill
@@ -86,6 +87,7 @@ def _run_segmented(op: RowOperator, input: Tensor, index: Tensor, count: int, di
     return run(op, input, index.reshape(shape), dims=dims, keepdim=True, segments=count)
 
 
+@public
 def segment_mean(
     input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0, fill: float = 0.0
 ) -> Tensor:
@@ -116,6 +118,7 @@ def segment_mean(
     return _run_segmented(op, input, index, num_segments, dim)
 
 
+@public
 def segment_amax(
     input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0, fill: float = 0.0
 ) -> Tensor:
@@ -144,6 +147,7 @@ def segment_amax(
     return _run_segmented(op, input, index, num_segments, dim)
 
 
+@public
 def segment_std(
     input: Tensor,
     index: Tensor,
@@ -179,6 +183,7 @@ def segment_std(
     return _run_segmented(op, input, index, num_segments, dim)
 
 
+@public
 def segment_logsumexp(
     input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0, fill: float | None = None
 ) -> Tensor:
@@ -207,6 +212,7 @@ def segment_logsumexp(
     return _run_segmented(op, input, index, num_segments, dim)
 
 
+@public
 def segment_softmax(input: Tensor, index: Tensor, num_segments: int, *, dim: int = 0) -> Tensor:
     """The softmax within each group, such as attention over each node's edges.
 

@@ -11,6 +11,7 @@ from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.dtypes import SMALLEST
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import Bounded, gap_below_one
 from .._numerics.elementary import log1p
 from .._numerics.logistic import decay, softplus, times_sigmoid
@@ -61,6 +62,7 @@ class SafeLogit(Bounded):
         return self.margin(x) <= 0
 
 
+@public
 def stable_sigmoid(input: Tensor) -> Tensor:
     """``1 / (1 + exp(-input))``, with value and gradient exact in both tails.
 
@@ -82,6 +84,7 @@ def stable_sigmoid(input: Tensor) -> Tensor:
     return run(StableSigmoid(), input)
 
 
+@public
 def stable_logsigmoid(input: Tensor) -> Tensor:
     """``log(sigmoid(input))``, with value and gradient exact in both tails.
 
@@ -102,6 +105,7 @@ def stable_logsigmoid(input: Tensor) -> Tensor:
     return run(StableLogsigmoid(), input)
 
 
+@public
 def safe_logit(input: Tensor) -> Tensor:
     """``log(input / (1 - input))``, the inverse of the sigmoid, finite at and past 0 and 1.
 

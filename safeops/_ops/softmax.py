@@ -13,6 +13,7 @@ from .._engine import check
 from .._engine.call import Call
 from .._engine.dtypes import LARGEST
 from .._engine.entry import run_masked
+from .._engine.public import public
 from .._numerics.distribution import SUMMARY_SIZE, LogSpaceOperator, softmax_of
 from .._numerics.rows import rows_of
 
@@ -98,6 +99,7 @@ def log_fill(function: str, fill: float | None) -> float:
     return -LARGEST[torch.float64] if fill is None else check.number(function, "fill", fill)
 
 
+@public
 def masked_softmax(
     input: Tensor, mask: Tensor | None, dim: int | Sequence[int] | None = -1
 ) -> Tensor:
@@ -128,6 +130,7 @@ def masked_softmax(
     return run_masked(MaskedSoftmax(), input, mask, dim)
 
 
+@public
 def masked_log_softmax(
     input: Tensor,
     mask: Tensor | None,
@@ -160,6 +163,7 @@ def masked_log_softmax(
     return run_masked(MaskedLogSoftmax(log_fill("masked_log_softmax", fill)), input, mask, dim)
 
 
+@public
 def masked_logsumexp(
     input: Tensor,
     mask: Tensor | None,
@@ -194,6 +198,7 @@ def masked_logsumexp(
     return run_masked(op, input, mask, dim, keepdim)
 
 
+@public
 def safe_softmax(
     input: Tensor, dim: int | Sequence[int] | None = -1, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -221,6 +226,7 @@ def safe_softmax(
     return run_masked(SafeSoftmax(), check.converted("safe_softmax", input, dtype), None, dim)
 
 
+@public
 def safe_log_softmax(
     input: Tensor, dim: int | Sequence[int] | None = -1, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -249,6 +255,7 @@ def safe_log_softmax(
     )
 
 
+@public
 def safe_logsumexp(
     input: Tensor,
     dim: int | Sequence[int] | None = None,

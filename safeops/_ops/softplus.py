@@ -12,6 +12,7 @@ from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.dtypes import has_headroom, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import LogarithmicPole
 from .._numerics.elementary import (
     LOG_2_HEAD,
@@ -117,7 +118,8 @@ class InverseSoftplus(LogarithmicPole):
         return grad / -expm1(-x)
 
 
-def stable_softplus(input: Tensor, beta: float = 1.0) -> Tensor:
+@public
+def stable_softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """``log(1 + exp(beta * input)) / beta``, with no threshold.
 
     Written out, it overflows above and is 0 below. ``F.softplus`` switches to ``input`` at a
@@ -133,10 +135,12 @@ def stable_softplus(input: Tensor, beta: float = 1.0) -> Tensor:
         input: Any real numbers.
         beta: The sharpness of the bend, any finite number but 0. As in torch, a negative one
             gives a smooth ``min(input, 0)``.
+        threshold: Accepted as in torch, and ignored.
 
     Edges:
         None. At -inf the value and the gradient are 0; at inf the value is inf, with slope 1.
     """
+    check.number("stable_softplus", "threshold", threshold)
     beta = check.number("stable_softplus", "beta", beta)
     if beta == 1:
         return run(StableSoftplus(None, 0.0), input)
@@ -150,6 +154,7 @@ def stable_softplus(input: Tensor, beta: float = 1.0) -> Tensor:
     return run(StableSoftplus(head, beta - head), input)
 
 
+@public
 def log_softplus(input: Tensor) -> Tensor:
     """``log(softplus(input))``, such as the logarithm of a predicted scale or rate.
 
@@ -170,6 +175,7 @@ def log_softplus(input: Tensor) -> Tensor:
     return run(LogSoftplus(), input)
 
 
+@public
 def inverse_softplus(input: Tensor, *, fill: float | None = None) -> Tensor:
     """``log(exp(input) - 1)``: the raw parameter whose softplus is ``input``.
 

@@ -12,6 +12,7 @@ from .._engine.call import Call
 from .._engine.compat import detach
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.elementary import (
     Series,
     branch,
@@ -112,6 +113,7 @@ class LogI0(Elementwise):
         return branch(x.abs() > BESSEL_TAIL_FROM[x.dtype], tail, centre, x, grad)
 
 
+@public
 def stable_log_ndtr(input: Tensor) -> Tensor:
     """The logarithm of the standard normal distribution function, with its gradient exact far out.
 
@@ -134,6 +136,7 @@ def stable_log_ndtr(input: Tensor) -> Tensor:
     return run(StableLogNdtr(), input)
 
 
+@public
 def log_i0(input: Tensor) -> Tensor:
     """The logarithm of the Bessel function I0, which normalises the von Mises distribution.
 

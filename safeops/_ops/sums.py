@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.entry import run_masked
+from .._engine.public import public
 from .._numerics.aggregate import Aggregate
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class SafeMean(MaskedMean):
     pass
 
 
+@public
 def masked_sum(
     input: Tensor,
     mask: Tensor | None,
@@ -65,6 +67,7 @@ def masked_sum(
     return run_masked(MaskedSum(False), input, mask, dim, keepdim, weights=True)
 
 
+@public
 def masked_mean(
     input: Tensor,
     mask: Tensor | None,
@@ -102,6 +105,7 @@ def masked_mean(
     return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
 
 
+@public
 def safe_mean(
     input: Tensor,
     dim: int | Sequence[int] | None = None,

@@ -12,6 +12,7 @@ from .._engine.call import Call
 from .._engine.compat import detach
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import Bounded, margin_to_one
 from .._numerics.elementary import Series, branch, keep_subnormals
 
@@ -69,6 +70,7 @@ class StableSinc(Elementwise):
         return is_infinite(x)
 
 
+@public
 def safe_acos(input: Tensor) -> Tensor:
     """The arc cosine, with a finite gradient at ±1 and no NaN past them.
 
@@ -90,6 +92,7 @@ def safe_acos(input: Tensor) -> Tensor:
     return run(SafeAcos(), input)
 
 
+@public
 def safe_asin(input: Tensor) -> Tensor:
     """The arc sine, with a finite gradient at ±1 and no NaN past them.
 
@@ -110,6 +113,7 @@ def safe_asin(input: Tensor) -> Tensor:
     return run(SafeAsin(), input)
 
 
+@public
 def stable_sinc(input: Tensor) -> Tensor:
     """``sin(pi * input) / (pi * input)``, and 1 at 0.
 

@@ -12,6 +12,7 @@ from .._engine import check
 from .._engine.call import Call
 from .._engine.dtypes import cast, has_headroom, widen
 from .._engine.entry import run_masked
+from .._engine.public import public
 from .._numerics.deviations import Deviations
 from .._numerics.product import product
 from .._numerics.rows import RowOperator, rows_of
@@ -123,10 +124,22 @@ def spread_options(function: str, correction: float | None, fill: float) -> tupl
     return _checked(function, correction), check.number(function, "fill", fill)
 
 
+def _either(function: str, correction: float | None, unbiased: bool | None) -> float | None:
+    if unbiased is None:
+        return correction
+    meant = float(check.flag(function, "unbiased", unbiased))
+    if correction not in (None, 1, meant):
+        raise ValueError(
+            f"{function}: got both correction={correction} and unbiased={unbiased}. Drop unbiased."
+        )
+    return meant
+
+
 def _checked(function: str, correction: float) -> float:
     return check.number(function, "correction", correction, at_least=0)
 
 
+@public
 def masked_var(
     input: Tensor,
     mask: Tensor | None,
@@ -165,6 +178,7 @@ def masked_var(
     return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
 
 
+@public
 def masked_std(
     input: Tensor,
     mask: Tensor | None,
@@ -203,6 +217,7 @@ def masked_std(
     return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
 
 
+@public
 def masked_standardize(
     input: Tensor,
     mask: Tensor | None,
@@ -237,11 +252,13 @@ def masked_standardize(
     return run_masked(op, input, mask, dim, weights=True, group=group)
 
 
+@public
 def safe_var(
     input: Tensor,
     dim: int | Sequence[int] | None = None,
     *,
     correction: float | None = 1,
+    unbiased: bool | None = None,
     keepdim: bool = False,
     fill: float = 0.0,
 ) -> Tensor:
@@ -259,21 +276,25 @@ def safe_var(
         input: The values.
         dim: The axes to reduce, by default all.
         correction: What is taken off the count: 1 for a sample, 0 for a population.
+        unbiased: torch's older spelling: ``False`` is ``correction=0``.
         keepdim: Whether reduced axes stay, with size 1.
         fill: The result for too few elements.
 
     Edges:
         Constant data gives exactly 0. It and a filled result have gradient 0.
     """
+    correction = _either("safe_var", correction, unbiased)
     op = SafeVar(*spread_options("safe_var", correction, fill))
     return run_masked(op, input, None, dim, keepdim)
 
 
+@public
 def safe_std(
     input: Tensor,
     dim: int | Sequence[int] | None = None,
     *,
     correction: float | None = 1,
+    unbiased: bool | None = None,
     keepdim: bool = False,
     fill: float = 0.0,
 ) -> Tensor:
@@ -292,11 +313,13 @@ def safe_std(
         input: The values.
         dim: The axes to reduce, by default all.
         correction: What is taken off the count: 1 for a sample, 0 for a population.
+        unbiased: torch's older spelling: ``False`` is ``correction=0``.
         keepdim: Whether reduced axes stay, with size 1.
         fill: The result for too few elements.
 
     Edges:
         Constant data gives exactly 0. It and a filled result have gradient 0.
     """
+    correction = _either("safe_std", correction, unbiased)
     op = SafeStd(*spread_options("safe_std", correction, fill))
     return run_masked(op, input, None, dim, keepdim)

@@ -1,5 +1,6 @@
 """The record of a reduction, vector operator or loss, and how it is held to its oracles."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -68,10 +69,16 @@ class RowSpec(Spec):
         return 1, 8, info.tiny**0.75, info.max**0.75
 
     def misses(self, dtype, device):
-        found = []
-        for seed, scale in enumerate(self.scales(dtype)):
+        found, scales = [], self.scales(dtype)
+        cases = [(scale, 1) for scale in scales]
+        if any(x.is_floating_point() for x in self.ordinary()[1]):
+            # Weights that are tiny beside huge inputs, and the other way round.
+            light, heavy = torch.finfo(dtype).tiny ** 0.75, torch.finfo(dtype).max ** 0.75
+            cases += [(max(scales), light), (min(scales), heavy), (max(scales), heavy)]
+        for seed, (scale, weight) in enumerate(cases):
             inputs, extras = self.ordinary(dtype, device, seed=seed)
             inputs = [x * scale for x in inputs]
+            extras = [x * weight if x.is_floating_point() else x for x in extras]
             if np.all(self.inside(*map(_to_numpy, (*inputs, *extras)))):
                 with mp.workdps(120 + int(2 * abs(mp.log10(scale)))):
                     found += self._value_misses(inputs, extras)
@@ -90,10 +97,13 @@ class RowSpec(Spec):
         centre = np.asarray(self.exact(*at), object)
         generator = torch.Generator().manual_seed(0)
         grad = (torch.rand(centre.shape, generator=generator) * 2 - 1).to(inputs[0].dtype)
-        found = []
-        for wrt, got in enumerate(self.evaluate(inputs, extras, grad)[1]):
-            exact, scale = np.empty((2, *got.shape), object)
-            for index in np.ndindex(got.shape):
+        found, info = [], torch.finfo(grad.dtype)
+        # A larger float16 gradient may overflow on purpose.
+        sizes = (1,) if grad.dtype is torch.float16 else (1, *_powers_of_2_near(info))
+        results = {size: self.evaluate(inputs, extras, grad * size)[1] for size in sizes}
+        for wrt, x in enumerate(inputs):
+            exact, scale = np.empty((2, *x.shape), object)
+            for index in np.ndindex(x.shape):
                 step = min(abs(at[wrt][index]) or 1, 1) * mp.mpf("1e-60")
                 stepped = at[wrt].copy()
                 stepped[index] += step
@@ -103,9 +113,10 @@ class RowSpec(Spec):
             scale = scale.max(-1, keepdims=True) if self.cancels else scale
             if self.gradient_magnitude:
                 scale = np.maximum(scale, self.gradient_magnitude(wrt, to_mp(grad), *at))
-            found += _compare(
-                f"gradient {wrt}", inputs, got, exact, scale, self.tolerance(got.dtype)
-            )
+            for size, gradients in results.items():
+                what, got = f"gradient {wrt} of {size:.0e}", gradients[wrt]
+                tolerance = self.tolerance(got.dtype)
+                found += _compare(what, inputs, got, exact * size, scale * size, tolerance)
         return found
 
     def check_against_scipy(self, data, device):
@@ -128,6 +139,11 @@ class RowSpec(Spec):
             # SciPy overflows and cancels in places, so mpmath settles a dispute.
             with mp.workdps(700):
                 assert self._value_misses(inputs, extras) == []
+
+
+def _powers_of_2_near(info):
+    """Sizes of an incoming gradient at both ends of the range, which scale it exactly."""
+    return info.tiny * 2.0**12, 2.0 ** (math.frexp(info.max)[1] - 4)
 
 
 def _to_numpy(x):
