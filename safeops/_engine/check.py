@@ -91,6 +91,9 @@ def optional_number(
 def integer(function: str, name: str, value: Any) -> int:
     if type(value) is int or isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
+    if isinstance(value, Tensor) and torch.jit.is_tracing():
+        # There a size is a tensor.
+        return value  # type: ignore[return-value]
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(
             f"{function}: {name} must be an int, got {describe(value)}. "

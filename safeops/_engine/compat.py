@@ -50,7 +50,7 @@ def forward_mode_is_on() -> bool:
 
 def is_differentiated() -> bool:
     """Whether the ops now running may be differentiated, in reverse or in forward mode."""
-    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_shipping()
 
 
 def are_ordinary(tensors: Sequence[Tensor | None]) -> bool:
@@ -106,6 +106,11 @@ def may_be_tracing() -> bool:
 def is_shipping() -> bool:
     """Whether the ops now running go into a model for another runtime, such as ONNX's."""
     return bool(_C._is_tracing() or torch.compiler.is_exporting())
+
+
+def must_stand_alone() -> bool:
+    """Whether they go into a model that can't call safeops, as one from `torch.export` can."""
+    return bool(_C._is_tracing() or (is_shipping() and torch.onnx.is_in_onnx_export()))
 
 
 def is_plain_tensor(x: Tensor | None) -> bool:
@@ -202,6 +207,8 @@ def collective_ops() -> tuple[Any, Any]:
 
 def assert_async(condition: Tensor, message: str) -> None:
     """Raises on the CPU. On an accelerator it doesn't wait, and a later call fails."""
+    if must_stand_alone():
+        return
     kind = condition.device.type
     # Some accelerators, such as MPS, have no such assertion.
     if kind in ("cpu", "cuda") or _has_kernel(

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from . import compat, derivatives, passes, rules, saving
 from .call import Call
 from .definition import Elementwise, Operands, Operator
+from .portable import Portable
 from .rules import as_tuple, each
 
 
@@ -27,7 +28,7 @@ def apply(op: Operator, call: Call, operands: Operands) -> Tensor:
         if torch.is_grad_enabled():
             return quickly((op, call, True), *operands)
         return passes.forward(op, call, operands, ordinary=True)[0]
-    if torch.jit.is_tracing():
+    if compat.is_shipping() and not compat.transform_is_active():
         return _inline(op, call, operands)
     if compat.transform_is_active() or compat.forward_mode_is_on():
         # `torch.func` would take a tuple apart.
@@ -36,10 +37,11 @@ def apply(op: Operator, call: Call, operands: Operands) -> Tensor:
 
 
 def _inline(op: Operator, call: Call, operands: Operands) -> Any:
-    """For `torch.jit.trace`, which can't save a Function. Autograd differentiates the value."""
-    with torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad():
+    """For an exported or traced model, which holds no Function: autograd gets the value."""
+    rules.assert_valid(op, call, operands)
+    with Portable():
         result = rules.value(op, call, operands)[0]
-    for dim in call.dropped:
+    for dim in sorted(call.dropped):
         result = result.squeeze(dim)
     return result
 

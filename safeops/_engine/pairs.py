@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import blocks, compat, derivatives, fusion
+from . import blocks, compat, derivatives, fusion, rules
 from .arithmetic import broadcast_shape
 from .call import Call
 from .definition import Operator
@@ -61,6 +61,12 @@ def values(op: Operator, x: Tensor, y: Tensor, unfused: Callable[..., Tensor] | 
     if result is None:
         result = _by_rows(lambda *pair: blocks.value_of(op, call, pair), y, rows)
     return compat.untracked_view(result.contiguous(), result.shape[:-1])
+
+
+def values_at_once(op: Operator, x: Tensor, y: Tensor) -> Tensor:
+    """With all differences in memory, for a graph that has no way to loop over blocks."""
+    result: Tensor = rules.value(op, call_on(x), (x.unsqueeze(-2), y.unsqueeze(-3)))[0]
+    return result.squeeze(-1)
 
 
 def gradient(

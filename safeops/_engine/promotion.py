@@ -23,7 +23,8 @@ def prepare(
     segments: int | None,
 ) -> tuple[Operator, Call, Operands]:
     count, first = len(op.arguments), operands[0]
-    if _are_alike(first, operands, count):
+    # Comparing sizes that need not match would tie them together in an exported model.
+    if (op.aligned or count == 1) and _are_alike(first, operands, count):
         dtype, rank, input_dtypes = first.dtype, first.ndim, (first.dtype,) * count
     else:
         operands, dtype, input_dtypes = _promote(op, operands, count)

@@ -71,7 +71,7 @@ def assert_valid(op: Operator, call: Call, operands: Operands) -> None:
     """Refuses wrong values without reading any."""
     objections, mask = op.objections(call, *operands), operands[-1]
     if any(x is mask for x in weights_of(op, operands)) and mask.numel():
-        objections.insert(0, (mask.amin() <= -1, f"{NEGATIVE_WEIGHTS}. {MASK_CONVERSIONS}"))
+        objections.insert(0, (mask.min() <= -1, f"{NEGATIVE_WEIGHTS}. {MASK_CONVERSIONS}"))
     for flags, message in objections:
         wrong = flags.any()
         # A DTensor has no rule for the assertion, so each rank answers for its own shard.

@@ -181,12 +181,16 @@ def dice_loss(
     dims, axes = check.dims(name, dim, input.ndim), tuple(range(-input.ndim, 0))
     shape = [1 if axis in dims else input.shape[axis] for axis in axes]
     smooth = check.number(name, "smooth", smooth, at_least=0)
+    if torch.jit.is_tracing() and reduction != "none" and group is None:
+        # A trace of a batch of 1 would take that axis for one of `dims`.
+        losses = dice_loss(input, target, dim=dim, smooth=smooth, reduction="none", mask=mask)
+        return losses.mean() if reduction == "mean" else losses.sum()
     pooled = group_name is not None and (not axes or axes[0] in dims)
     return run(
         DiceLoss(smooth, reduction == "mean", pooled),
         input,
         target,
-        input.new_zeros((), dtype=torch.int32).expand(shape),
+        input.new_zeros(shape, dtype=torch.int32),
         check.mask(name, mask, input.shape, weights=True),
         dims=dims if reduction == "none" else axes,
         group=group_name,

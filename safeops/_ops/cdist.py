@@ -60,6 +60,8 @@ class SafeCdist(Operator):
         return (SquaredDistance if self.squared else SafePairwiseDistance)(self.p, self.kind)
 
     def value(self, call: Call, *points: Tensor) -> Tensor:
+        if compat.must_stand_alone():
+            return pairs.values_at_once(self.paired(), *points)
         if _is_traced(points):
             return _distances_node(*points, self.p, self.kind, self.squared)
         x, y = points

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.arithmetic import is_nan
+from .._engine import check, compat
+from .._engine.arithmetic import is_finite, is_nan
 from .._engine.call import Call
 from .._engine.dtypes import cast
 from .._engine.entry import run_masked
@@ -30,7 +30,12 @@ class MaskedAmax(RowOperator):
         return extreme, rows.sum(rows.keep(cast(x == rows.spread(extreme), x.dtype)))
 
     def value(self, call: Call, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
-        return extreme
+        if not compat.is_shipping():
+            return extreme
+        # Autograd takes a shipped model's gradient from its value.
+        rows = rows_of(call, mask)
+        moved = torch.where((x == rows.spread(extreme)) & is_finite(x), x - x.detach(), 0)
+        return extreme + rows.sum(rows.keep(moved)) / ties.clamp_min(1)
 
     def gradient(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import check
+from .._engine import check, compat
 from .._engine.call import Call
 from .._engine.compat import detach
 from .._engine.definition import Operator
@@ -26,7 +26,10 @@ class Prefixes:
     def __init__(self, x: Tensor) -> None:
         self._exact = has_headroom(x)
         self.x = widen(x)
-        self.peak = detach(self.x).cummax(-1).values
+        self.peak = self._running_peak(self.x)
+
+    def _running_peak(self, x: Tensor) -> Tensor:
+        return detach(x).cummax(-1).values
 
     def ratio(self, low: Tensor, high: Tensor) -> Tensor:
         """exp(low - high), which is 0 if `low` is -inf and 1 if both are +inf."""
@@ -51,6 +54,30 @@ class Prefixes:
         return terms
 
 
+class PortablePrefixes(Prefixes):
+    """For a model that is shipped: one sequence of ops serves every length, and ONNX has each."""
+
+    def _running_peak(self, x: Tensor) -> Tensor:
+        for step in self._steps():
+            x = torch.maximum(x, _delayed(x, step, -math.inf))
+        return x
+
+    def scan(self, terms: Tensor, *, reverse: bool = False) -> Tensor:
+        for step in self._steps():
+            shrink = self.ratio(_delayed(self.peak, step, -math.inf), self.peak)
+            terms = terms + _delayed(terms, step, 0) * shrink
+        return terms
+
+    def _steps(self) -> list[int]:
+        length = self.x.shape[-1]
+        return [2**k for k in range(length.bit_length() if type(length) is int else 31)]
+
+
+def _delayed(x: Tensor, step: int, fill: float) -> Tensor:
+    sources = torch.arange(x.shape[-1], device=x.device) - step
+    return torch.where(sources < 0, fill, x.index_select(-1, sources.clamp_min(0)))
+
+
 def _padding(size: int, at_end: bool) -> tuple[int, int]:
     return (0, size) if at_end else (size, 0)
 
@@ -68,7 +95,7 @@ class SafeLogcumsumexp(Operator):
     fusable = False
 
     def value(self, call: Call, x: Tensor) -> Tensor:
-        prefixes = Prefixes(_along_last(call, x))
+        prefixes = (PortablePrefixes if compat.is_shipping() else Prefixes)(_along_last(call, x))
         peak = prefixes.peak
         # Each step adds its element to the mass below the peak, or the old peak if it beats that.
         before = torch.constant_pad_nd(peak, (1, 0), -math.inf).narrow(-1, 0, peak.shape[-1])

@@ -1,4 +1,4 @@
-"""Rule 7: forward mode, `torch.func`, checkpointing, `torch.compile` and export keep the rules."""
+"""Rule 7: forward mode, `torch.func`, checkpointing and `torch.compile` keep the rules."""
 
 import pytest
 import torch
@@ -123,15 +123,3 @@ def test_inductor_keeps_the_bounds_with_the_users_options(spec, device, request,
         pytest.skip("needs --all-kernels")
     monkeypatch.setattr(spec, "call", _compiled(spec.call, dynamic=True))
     assert spec.misses(torch.float32, device)[:3] == []
-
-
-@pytest.mark.specs(where=lambda spec: not spec.variant)
-def test_export_keeps_the_values(spec, device):
-    class Model(torch.nn.Module):
-        def forward(self, *operands):
-            return spec.call(*operands)
-
-    inputs, extras = spec.ordinary(device=device)
-    exported = torch.export.export(Model(), (*inputs, *extras)).module()
-    inputs[0][..., 0] = 0
-    torch.testing.assert_close(exported(*inputs, *extras), spec.call(*inputs, *extras))

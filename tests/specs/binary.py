@@ -26,7 +26,7 @@ class LogitSpec(RowSpec):
         for seed, scale in enumerate([16, torch.finfo(dtype).tiny ** 0.75, 1000]):
             (x, y), extras = self.ordinary(dtype, device, seed=seed)
             with mp.workdps(120 + int(2 * abs(mp.log10(scale)))):
-                found += self._value_misses([x * scale, y], extras)
+                found += self.value_misses(self.call(x * scale, y, *extras), [x * scale, y], extras)
                 found += self._gradient_misses([x * scale, y], extras)
         return found
 

@@ -81,12 +81,11 @@ class RowSpec(Spec):
             extras = [x * weight if x.is_floating_point() else x for x in extras]
             if np.all(self.inside(*map(_to_numpy, (*inputs, *extras)))):
                 with mp.workdps(120 + int(2 * abs(mp.log10(scale)))):
-                    found += self._value_misses(inputs, extras)
+                    found += self.value_misses(self.call(*inputs, *extras), inputs, extras)
                     found += self._gradient_misses(inputs, extras)
         return found
 
-    def _value_misses(self, inputs, extras):
-        value, _ = self.evaluate(inputs, extras)
+    def value_misses(self, value, inputs, extras):
         at = [_to_exact(x) for x in (*inputs, *extras)]
         exact = self.exact(*at)
         scale = (self.magnitude or self.exact)(*at)
@@ -138,7 +137,7 @@ class RowSpec(Spec):
         if not agree:
             # SciPy overflows and cancels in places, so mpmath settles a dispute.
             with mp.workdps(700):
-                assert self._value_misses(inputs, extras) == []
+                assert self.value_misses(got, inputs, extras) == []
 
 
 def _powers_of_2_near(info):
