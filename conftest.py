@@ -23,9 +23,10 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--exhaustive",
         "--all-kernels",
         action="store_true",
-        help="test every operator fused in all four dtypes, not just float32",
+        help="compile and export every record, in every dtype, and not a sample",
     )
     parser.addoption("--without-shortcuts", action="store_true", help="switch safeops/_cpu off")
     parser.addoption("--operator", help="run only the tests of this operator's records")

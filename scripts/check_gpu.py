@@ -76,7 +76,7 @@ def command(part, options):
     if tool == "measure":
         module = ["benchmarks.cuda.measure", *arguments, *options.only, "--out", options.out]
     else:
-        module = ["pytest", *arguments, "--verbose", "--all-kernels", "-p", "no:cacheprovider"]
+        module = ["pytest", *arguments, "--verbose", "--exhaustive", "-p", "no:cacheprovider"]
         module += ["--numprocesses", str(options.workers), "--dist", "loadgroup", "--instant"]
         module += ["-k", " or ".join(options.only)]
     return [sys.executable, "-m", *module, "--device", options.device]

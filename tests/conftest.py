@@ -4,15 +4,26 @@
 - `dtype`: the four float types.
 - `path`: "plain" and "fused"; it sets fusion itself.
 - `device`: the CPU, and CUDA where there is one.
+
+Compiling and exporting take seconds per record. So unless the run is `--exhaustive` or for one
+`--operator`, only a sample of the records goes through them. The others' kernels run op by op.
 """
+
+import contextlib
+import zlib
+from unittest import mock
 
 import pytest
 import torch
 
 import safeops as so
+from safeops._engine.fusion import kernels, plans
 
 from .floats import DTYPES
+from .gpu.disguise import uncompiled
 from .specs import SPECS
+
+_UNCOMPILED_KERNELS, _UNCOMPILED_PLANS = {}, {}
 
 
 def pytest_generate_tests(metafunc):
@@ -37,8 +48,9 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--operator"):
         items[:] = [item for item in items if _params(item).get("spec") in SPECS]
-    if not config.getoption("--all-kernels"):
+    if not config.getoption("--exhaustive"):
         items[:] = [item for item in items if not _is_extra_kernel(item)]
+    items[:] = [x for x in items if not x.get_closest_marker("sampled") or _is_in_sample(x)]
     if given := config.getoption("--dtype"):
         items[:] = [item for item in items if _dtype_of(item) is getattr(torch, given)]
     if not config.getoption("--device"):
@@ -52,6 +64,14 @@ def _params(item):
 
 def _dtype_of(item):
     return _params(item).get("dtype", torch.float32)
+
+
+def _is_in_sample(item):
+    if item.config.getoption("--exhaustive") or item.config.getoption("--operator"):
+        return True
+    spec = _params(item).get("spec")
+    # By name, so that a new record leaves the choice of the others as it is.
+    return spec is not None and (spec.core or zlib.crc32(spec.id.encode()) % 6 == 0)
 
 
 def _is_extra_kernel(item):
@@ -69,5 +89,11 @@ def dtype(request):
 
 @pytest.fixture(params=["plain", "fused"])
 def path(request):
-    with so.set_fusion("on" if request.param == "fused" else "off"):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(so.set_fusion("on" if request.param == "fused" else "off"))
+        on_cpu = _params(request.node).get("device", "cpu") == "cpu"
+        if request.param == "fused" and on_cpu and not _is_in_sample(request.node):
+            stack.enter_context(mock.patch.object(kernels, "_kernels", _UNCOMPILED_KERNELS))
+            stack.enter_context(mock.patch.object(plans, "_plans", _UNCOMPILED_PLANS))
+            stack.enter_context(uncompiled())
         yield request.param

@@ -3,9 +3,6 @@
 import math
 from dataclasses import replace
 
-import mpmath as mp
-import numpy as np
-
 import safeops as so
 from tests.accuracy.elementwise import Tally
 
@@ -13,7 +10,7 @@ from tests.accuracy.elementwise import Tally
 def measure(spec, dtype):
     """Tallies as for an elementwise operator, from the record's own comparison with mpmath."""
     # With a negative tolerance, every element is reported as a miss.
-    record = replace(spec, exact=_remembering(spec.exact), tolerance=lambda dtype: -1)
+    record = replace(spec, tolerance=lambda dtype: -1)
     runs = {"plain": (spec.call, "off"), "fused": (spec.call, "on"), "torch": (spec.naive, "off")}
     tallies = {}
     for name, (call, fusion) in runs.items():
@@ -21,14 +18,15 @@ def measure(spec, dtype):
             continue
         try:
             with so.set_fusion(fusion):
-                found = replace(record, call=call).misses(dtype, "cpu")
+                record.call = call
+                found = record.misses(dtype, "cpu")
         except NotImplementedError:
             # torch lacks some operators in the half types.
             if name != "torch":
                 raise
             continue
         for miss in found:
-            k = 0 if miss.what == "value" else 1 + int(miss.what.split()[-1])
+            k = 0 if miss.what == "value" else 1 + int(miss.what.split()[1])
             tally = tallies.setdefault((name, k), Tally(spec.tolerance(dtype)))
             tally.finite_inputs += 1
             if math.isfinite(miss.got):
@@ -36,16 +34,3 @@ def measure(spec, dtype):
             else:
                 tally.not_finite += 1
     return tallies
-
-
-def _remembering(exact):
-    """Every implementation meets the same inputs, and mpmath takes most of the time."""
-    known = {}
-
-    def remembered(*arrays):
-        key = (mp.mp.dps, *(tuple(np.ravel(x).tolist()) for x in arrays))
-        if key not in known:
-            known[key] = exact(*arrays)
-        return known[key]
-
-    return remembered

@@ -15,7 +15,18 @@ from .._engine.dtypes import cast
 from .._engine.shortcuts import register
 from .._numerics.aggregate import Aggregate
 from .._ops.sums import MaskedMean, MaskedSum, SafeMean
-from .tools import as_gate, as_weights, distrust_below, gated, if_small, number, where_positive
+from .tools import (
+    as_gate,
+    as_weights,
+    distrust_below,
+    distrust_underflow,
+    gated,
+    if_small,
+    number,
+    where_positive,
+)
+
+_LINEAR = MaskedSum, MaskedMean, SafeMean
 
 
 class Terms(NamedTuple):
@@ -77,13 +88,18 @@ class Terms(NamedTuple):
             share = grad / weight if op.mean else grad
         elif op.mean:
             # A total that overflows would turn every share into a finite, wrong 0.
-            share = distrust_below((weights / weight).mul_(grad), weight.reciprocal())
+            part = distrust_underflow(weights / weight, weights)
+            share = distrust_below(part.mul_(grad), weight.reciprocal())
         else:
             share = grad * weights
+        if share is not grad and not isinstance(op, _LINEAR):
+            # A steep slope would bring a share that has underflowed back into range.
+            weighted = mask is not None and mask.dtype is not torch.bool
+            distrust_underflow(share, grad.sign() * weights if weighted else grad)
         result = self.term_gradient(op, wrt, share, *inputs, *common)
         if result is None:
             return None
         return expand_to(result, inputs[0]) if mask is None else where_positive(weights, result)
 
 
-Terms(lambda op, x: x, lambda op, wrt, grad, x: grad).register((MaskedSum, MaskedMean, SafeMean))
+Terms(lambda op, x: x, lambda op, wrt, grad, x: grad).register(_LINEAR)

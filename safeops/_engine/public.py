@@ -36,4 +36,5 @@ def public(function: Function) -> Function:
 
     # Dynamo counts its compilations by code object, and gives up after eight.
     operator.__code__ = operator.__code__.replace(co_name=function.__name__)
+    operator.__kwdefaults__ = function.__kwdefaults__
     return cast(Function, functools.wraps(function)(operator))

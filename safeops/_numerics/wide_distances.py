@@ -15,7 +15,7 @@ from .._engine.arithmetic import is_infinite, is_nan, saturate
 from .lengths import INFINITY
 
 # So many float64s are held at a time: distances, or differences.
-_BLOCK = 2**22
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**22
 
 
 def distances(x: Tensor, y: Tensor, squared: bool) -> Tensor:
@@ -54,5 +54,6 @@ def _direct(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _blocks(x: Tensor, per_point: int) -> Iterator[slice]:
-    step = max(1, _BLOCK // (x.shape[0] * per_point))
+    block = _CPU_BLOCK if x.is_cpu else _ACCELERATOR_BLOCK
+    step = max(1, block // (x.shape[0] * per_point))
     return (slice(start, start + step) for start in range(0, x.shape[1], step))

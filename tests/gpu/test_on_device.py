@@ -36,8 +36,8 @@ def assert_right(function, *inputs):
 @pytest.mark.specs(where=lambda spec: not spec.elementwise)
 def test_long_rows(spec, device, request):
     chosen = ("masked_softmax", "cross_entropy", "masked_var", "sqrt_diff_loss", "segment_mean")
-    if spec.id not in chosen and not request.config.getoption("--all-kernels"):
-        pytest.skip("needs --all-kernels")
+    if spec.id not in chosen and not request.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
     long_axes.check_record(spec, device)
 
 

@@ -30,8 +30,8 @@ def peak_bytes(step):
 
 @pytest.mark.parametrize("name", LOSSES | VARIANTS)
 def test_the_peak_is_the_gradient(name, request):
-    if name in VARIANTS and not request.config.getoption("--all-kernels"):
-        pytest.skip("needs --all-kernels")
+    if name in VARIANTS and not request.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
     x, other = torch.rand(2, 32, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
     x.requires_grad_()
 

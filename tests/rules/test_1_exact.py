@@ -16,12 +16,10 @@ def test_agrees_with_scipy(spec, dtype, path, device, data):
     spec.check_against_scipy(data, device)
 
 
-def test_gradcheck(spec, device):
+def test_gradcheck(spec, device, request):
     inputs, extras = spec.ordinary(torch.float64, device, (4,) if spec.elementwise else (2, 4))
     inputs = [x.requires_grad_() for x in inputs]
-    assert torch.autograd.gradcheck(
-        spec.bound(extras), inputs, check_forward_ad=True, check_batched_grad=True
-    )
-    assert torch.autograd.gradgradcheck(
-        spec.bound(extras), inputs, check_fwd_over_rev=True, check_batched_grad=True
-    )
+    # The fast mode compares along a random direction, and not entry by entry.
+    how = {"check_batched_grad": True, "fast_mode": not request.config.getoption("--exhaustive")}
+    assert torch.autograd.gradcheck(spec.bound(extras), inputs, check_forward_ad=True, **how)
+    assert torch.autograd.gradgradcheck(spec.bound(extras), inputs, check_fwd_over_rev=True, **how)

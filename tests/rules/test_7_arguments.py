@@ -1,14 +1,17 @@
 """Rule 7: arguments promote and broadcast as in torch, and a wrong one gets a clear error."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import safeops as so
 
 from ..floats import DTYPES
+from ..specs import SPECS
 
 X = torch.ones(2, 3)
 
@@ -86,9 +89,34 @@ def test_an_input_that_is_no_tensor(spec, junk):
         (lambda: so.sqrt_diff_loss(X, X, reduction="avg"), ValueError, r"one of .*got 'avg'"),
         (lambda: so.sqrt_diff_loss(X, X, quartic=-1), ValueError, r"quartic must be at least 0"),
         (lambda: so.nn.SqrtDiffLoss(max_slope=-1), ValueError, r"max_slope must be above 0"),
+        (lambda: so.safe_norm(X, 0.5), ValueError, r"p must be at least 1"),
+        (lambda: so.safe_var(X, correction=0, unbiased=True), ValueError, r"Drop unbiased"),
+        (lambda: so.safe_cdist(X, X, 2, "fast"), ValueError, r"compute_mode must be one of"),
         (lambda: so.set_fusion(True), TypeError, r"mode must be one of \('auto', 'on', 'off'\)"),
     ],
 )
 def test_a_wrong_call(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_epsilon_is_refused_with_the_reason():
+    for name in {spec.name for spec in SPECS}:
+        with pytest.raises(TypeError, match=rf"^{name}: there is no eps\. The result is exact"):
+            getattr(so, name)(X, eps=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (partial(so.safe_var, unbiased=False), partial(torch.var, unbiased=False)),
+        (partial(so.safe_std, dim=1, unbiased=True), partial(torch.std, dim=1, unbiased=True)),
+        (partial(so.safe_norm, p="fro"), partial(torch.norm, p="fro")),
+        (lambda x: so.safe_cdist(x, -x, 2, "use_mm_for_euclid_dist"), lambda x: torch.cdist(x, -x)),
+        (lambda x: so.stable_softplus(x, 2, 20), lambda x: F.softplus(x, 2, 20)),
+        (partial(so.stable_softplus, threshold=0.1), F.softplus),
+    ],
+)
+def test_torchs_other_spellings(ours, theirs):
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(ours(x), theirs(x))

@@ -146,3 +146,14 @@ def test_backward_keeps_only_the_inputs_and_row_values(spec, path, device):
         # A segment operator has a row for each group.
         assert all(x.numel() <= (4 if spec.fused else 4 * (50 // 8 + 2)) for x in statistics)
         assert not spec.core or len(statistics) <= 1
+
+
+@pytest.mark.specs(where=lambda spec: spec.elementwise and not spec.wrong)
+def test_jagged_tensors(spec):
+    inputs, _ = spec.ordinary(shape=(7, 3))
+    inputs[0][0] = 0
+    expected, offsets = spec.evaluate(inputs), torch.tensor([0, 2, 2, 7])
+    nested = [torch.nested.nested_tensor_from_jagged(x.requires_grad_(), offsets) for x in inputs]
+    value = spec.call(*nested)
+    assert value.shape == nested[0].shape
+    assert_identical((value.values(), torch.autograd.grad(value.values().sum(), inputs)), expected)

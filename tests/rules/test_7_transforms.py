@@ -24,6 +24,22 @@ def test_second_derivatives_agree_in_every_nesting(spec, device):
         torch.testing.assert_close(outer(inner(total))(x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_mode_raises_no_false_alarm(spec):
+    edges = [spec.materialise(edge, torch.float32, "cpu") for edge in spec.edges(torch.float32)]
+    for inputs, extras in [spec.ordinary(), *edges]:
+        if not all((x.abs() < 1e4).all() for x in inputs):
+            continue
+        inputs = [x.requires_grad_() for x in inputs]
+        with torch.autograd.detect_anomaly():
+            value = spec.call(*inputs, *extras)
+            grad = torch.ones_like(value, requires_grad=True)
+            first = torch.autograd.grad(value, inputs, grad, create_graph=True)
+            total = sum(g.sum() for g in first)
+            second = torch.autograd.grad(total, [*inputs, grad], materialize_grads=True)
+        assert all(g.isfinite().all() for g in second)
+
+
 def test_vmap(spec, device):
     samples = [_small(spec, device, seed) for seed in range(3)]
     columns = zip(*((*inputs, *extras) for inputs, extras in samples), strict=True)
@@ -85,6 +101,7 @@ def _some_edges(spec, device):
         yield edge, *spec.materialise(edge, torch.float32, device)
 
 
+@pytest.mark.sampled
 def test_compile(spec, device):
     traced = _compiled(spec.call, backend="aot_eager")
     inputs, extras = spec.ordinary(device=device)
@@ -119,7 +136,7 @@ def test_compile_around_torch_func(spec, device):
 
 
 def test_inductor_keeps_the_bounds_with_the_users_options(spec, device, request, monkeypatch):
-    if not (spec.core or request.config.getoption("--all-kernels")):
-        pytest.skip("needs --all-kernels")
+    if not (spec.core or request.config.getoption("--exhaustive")):
+        pytest.skip("needs --exhaustive")
     monkeypatch.setattr(spec, "call", _compiled(spec.call, dynamic=True))
     assert spec.misses(torch.float32, device)[:3] == []

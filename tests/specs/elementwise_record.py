@@ -104,8 +104,12 @@ class ElementwiseSpec(Spec):
         return found
 
     def _exact_at(self, point, grad):
-        at = [mp.mpf(x.item()) for x in point]
-        return [self.exact(*at), *(grad * slope for slope in self.slopes(*at))]
+        key = mp.mp.dps, *(x.item() for x in point)
+        if key not in self._known:
+            at = [mp.mpf(x) for x in key[1:]]
+            self._known[key] = self.exact(*at), *self.slopes(*at)
+        value, *slopes = self._known[key]
+        return [value, *(grad * slope for slope in slopes)]
 
     def _play(self, point, grad, k):
         """How many ULP result k moves when each input moves by one."""

@@ -1,7 +1,7 @@
 """What the generic tests and the benchmarks know about an operator."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,9 @@ class Spec:
     fused_on_gpu: bool = False
     #: Whether CI compiles it in every dtype.
     core: bool = False
+
+    #: What mpmath has answered, since every path asks the same.
+    _known: dict = field(default_factory=dict, init=False, repr=False)
 
     shape = ()
     elementwise = False

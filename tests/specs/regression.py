@@ -105,6 +105,16 @@ SPECS = [
         delta=1.5,
     ),
     _logcosh,
+    RowSpec(
+        name="mse_loss",
+        variant="weights",
+        call=lambda x, y, weights: so.mse_loss(x, y, mask=weights, reduction="sum"),
+        ranges=((-4, 4), (-4, 4)),
+        extras=random_weights,
+        scipy=lambda x, y, weights: (weights * (x - y) ** 2).sum(),
+        exact=lambda x, y, weights: (weights * (x - y) ** 2).sum(),
+        wrong=lambda dtype: [Wrong(([-5, 9], [1, 1]), [-1, 1])],
+    ),
     _rmse(
         random_mask,
         edges=lambda dtype: [

@@ -100,23 +100,31 @@ class RowSpec(Spec):
         # A larger float16 gradient may overflow on purpose.
         sizes = (1,) if grad.dtype is torch.float16 else (1, *_powers_of_2_near(info))
         results = {size: self.evaluate(inputs, extras, grad * size)[1] for size in sizes}
-        for wrt, x in enumerate(inputs):
-            exact, scale = np.empty((2, *x.shape), object)
-            for index in np.ndindex(x.shape):
-                step = min(abs(at[wrt][index]) or 1, 1) * mp.mpf("1e-60")
-                stepped = at[wrt].copy()
-                stepped[index] += step
-                slopes = (self.exact(*at[:wrt], stepped, *at[wrt + 1 :]) - centre) / step
-                terms = np.ravel(slopes * to_mp(grad))
-                exact[index], scale[index] = mp.fsum(terms), mp.fsum(terms, absolute=True)
-            scale = scale.max(-1, keepdims=True) if self.cancels else scale
-            if self.gradient_magnitude:
-                scale = np.maximum(scale, self.gradient_magnitude(wrt, to_mp(grad), *at))
+        for wrt in range(len(inputs)):
+            key = wrt, grad.dtype, *(tuple(x.flatten().tolist()) for x in (*inputs, *extras))
+            if key not in self._known:
+                self._known[key] = self._exact_gradient(wrt, grad, at, centre)
+            exact, scale = self._known[key]
             for size, gradients in results.items():
                 what, got = f"gradient {wrt} of {size:.0e}", gradients[wrt]
                 tolerance = self.tolerance(got.dtype)
                 found += _compare(what, inputs, got, exact * size, scale * size, tolerance)
         return found
+
+    def _exact_gradient(self, wrt, grad, at, centre):
+        """And the size that its error is measured by."""
+        exact, scale = np.empty((2, *at[wrt].shape), object)
+        for index in np.ndindex(exact.shape):
+            step = min(abs(at[wrt][index]) or 1, 1) * mp.mpf("1e-60")
+            stepped = at[wrt].copy()
+            stepped[index] += step
+            slopes = (self.exact(*at[:wrt], stepped, *at[wrt + 1 :]) - centre) / step
+            terms = np.ravel(slopes * to_mp(grad))
+            exact[index], scale[index] = mp.fsum(terms), mp.fsum(terms, absolute=True)
+        scale = scale.max(-1, keepdims=True) if self.cancels else scale
+        if self.gradient_magnitude:
+            scale = np.maximum(scale, self.gradient_magnitude(wrt, to_mp(grad), *at))
+        return exact, scale
 
     def check_against_scipy(self, data, device):
         floats = st.floats(allow_nan=False, allow_infinity=False)

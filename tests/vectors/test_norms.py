@@ -234,7 +234,7 @@ X = torch.ones(2, 3)
         (lambda: so.safe_norm(X, 0.5), ValueError, r"^safe_norm: p must be at least 1.*got 0.5"),
         (lambda: so.safe_norm(X, -inf), ValueError, r"p must be at least 1"),
         (lambda: so.safe_norm(X, torch.nan), ValueError, r"p must be at least 1"),
-        (lambda: so.safe_norm(X, "fro"), TypeError, r"p must be a real number, got 'fro'"),
+        (lambda: so.safe_norm(X, "nuc"), TypeError, r"p must be a real number, got 'nuc'"),
         (lambda: so.safe_norm(X, 2, True), TypeError, r"dim must be an int, got True"),
         (lambda: so.safe_rms(X, 0, 1), TypeError, r"^safe_rms: keepdim must be True or False"),
         (lambda: so.safe_normalize(X[0]), IndexError, r"^safe_normalize: dim must be from -1 to 0"),
