@@ -67,7 +67,7 @@ def test_small_angles_and_divergences_keep_their_digits(narrow):
 
 @pytest.mark.specs(where=lambda spec: spec.name == "safe_cdist")
 def test_unfused_cdist_keeps_the_rules(spec, monkeypatch):
-    monkeypatch.setattr(wide_distances, "_BLOCK", 7)
+    monkeypatch.setattr(wide_distances, "_CPU_BLOCK", 7)
     with as_gpu():
         assert_keeps_the_rules(spec)
 

@@ -101,7 +101,7 @@ def _example(session: inductor.Session, request: Request, form: Form, sizes: lis
     def pitch(step: Any) -> Any:
         return session.size(Bucket(inductor.hint(step) + ALIGNMENT, aligned=aligned))
 
-    dtype = torch.uint8 if form.dtype is torch.bool else form.dtype
+    dtype = form.bools_as if form.dtype is torch.bool else form.dtype
     # Inductor copies a tensor that is less aligned than its example was.
     offset = int(request.gpu and not aligned)
     return session.tensor(*form.geometry(sizes, pitch), dtype, request.device, offset)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compat
+from .. import compat, fusion
 from .tiling import HUGE
 
 
@@ -38,6 +38,8 @@ class Form(NamedTuple):
     extents: tuple[Extent, ...]
     #: Whether it has the number of segments for a size along `dims`.
     binned: bool = False
+    #: What the kernel reads a mask as. Inductor's CPU code is several times slower on bools.
+    bools_as: torch.dtype = torch.uint8
 
     @property
     def has_rows(self) -> bool:
@@ -79,12 +81,12 @@ class Intake(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         form, copy_as, view_as, _ = self
-        if copy_as:
-            dense = torch.empty_strided(*copy_as, dtype=x.dtype, device=x.device)
-            x = dense.copy_(compat.reinterpret(x, copy_as.sizes, x.stride()))
+        dtype = x.dtype
         if form.dtype is torch.bool:
-            # Inductor's CPU code loads bytes several times faster than bools.
-            x = x.view(dtype=torch.uint8)
+            x, dtype = x.view(dtype=torch.uint8), form.bools_as
+        if copy_as:
+            dense = torch.empty_strided(*copy_as, dtype=dtype, device=x.device)
+            x = dense.copy_(compat.reinterpret(x, copy_as.sizes, x.stride()))
         return compat.reinterpret(x, *view_as) if view_as else x
 
 
@@ -138,7 +140,9 @@ class Layout:
         dense = self.dense(stored, axes)
         in_place = all(n == 1 or a == b for n, a, b in zip(*dense, x.stride(), strict=True))
         pitches: dict[int, int] = {}
-        if not in_place and dense.sizes == tuple(_stored_sizes(x)):
+        if x.dtype is torch.bool and form.has_rows and _loads_bytes_slowly(x):
+            form, in_place = form._replace(bools_as=torch.float32), False
+        elif not in_place and dense.sizes == tuple(_stored_sizes(x)):
             pitches = self._pitches(x, axes)
             spaced = (Extent.SPACED if i in pitches else e for i, e in enumerate(form.extents))
             form, in_place = form._replace(extents=tuple(spaced)), bool(pitches)
@@ -173,6 +177,11 @@ class Layout:
         for axis in reversed(axes):
             step = strides.setdefault(axis, step) * sizes.setdefault(axis, 1)
         return Geometry(tuple(sizes[axis] for axis in axes), tuple(strides[axis] for axis in axes))
+
+
+def _loads_bytes_slowly(x: Tensor) -> bool:
+    """AVX2 has no load of a part of a vector of bytes, so torch takes each through the stack."""
+    return not fusion.is_gpu(x) and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _extent(x: Tensor, axis: int) -> Extent:
