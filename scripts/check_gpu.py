@@ -46,7 +46,7 @@ PARTS = {
         for dtype in ("bfloat16", "float16", "float64")
     },
     "families": ("each family's own tests", _tests(*FAMILIES)),
-    "transforms": ("torch.func, compile and export", _tests("tests/rules/test_7_transforms.py")),
+    "transforms": ("torch.func and compile", _tests("tests/rules/test_7_transforms.py")),
 }
 
 

@@ -1,6 +1,7 @@
 """Runs every record's CUDA kernels in Triton's interpreter, against its edges and its oracle.
 
-It needs a CUDA build of torch: see `scripts/check-triton`. With names, it stores nothing.
+It needs a CUDA build of torch: see `scripts/check-triton`. With names, it stores their rows only
+if given `--save`.
 """
 
 import argparse
@@ -62,15 +63,15 @@ def interpret(job):
 def draw(rows):
     lines = []
     for dtype in dict.fromkeys(row["dtype"] for row in rows):
-        ran = [row for row in rows if row["dtype"] == dtype and row["kernels"]]
-        totals = (sum(row[name] for row in ran) for name in ("kernels", "launches"))
+        ran = [row for row in rows if row["dtype"] == dtype and int(row["kernels"])]
+        totals = (sum(int(row[name]) for row in ran) for name in ("kernels", "launches"))
         lines.append([dtype, len(ran), *totals, sum(bool(row["failure"]) for row in ran)])
     notes = {
         f"- `{row['operator']}`, {row['dtype']}: {row['failure']}\n"
         if row["failure"]
         else f"- `{row['operator']}` is not run: it has no kernel.\n": None
         for row in rows
-        if row["failure"] or not row["kernels"]
+        if row["failure"] or not int(row["kernels"])
     }
     return (
         f"{_PAGE}\nRun with torch {rows[0]['torch']} and Triton {rows[0]['triton']}.\n\n"
@@ -83,6 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("operators", nargs="*", metavar="NAME", help="by default all")
     parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES[:2])
+    parser.add_argument("--save", action="store_true", help="replace these operators' rows")
     arguments = parser.parse_args()
     if unknown := set(arguments.operators) - set(BY_ID):
         parser.error(f"no such operator: {', '.join(sorted(unknown))}")
@@ -91,9 +93,11 @@ def main():
     for row in harness.on_all_cores(interpret, jobs):
         print(*list(row.values())[:-2], flush=True)
         rows.append(row)
-    if not arguments.operators:
-        harness.write_rows("cuda-interpreter", rows)
-        harness.write_table("cuda-interpreter", draw(rows))
+    if arguments.save or not arguments.operators:
+        kept = harness.read_rows("cuda-interpreter") if arguments.operators else []
+        kept = [row for row in kept if (row["operator"], row["dtype"]) not in jobs]
+        harness.write_rows("cuda-interpreter", kept + rows)
+        harness.write_table("cuda-interpreter", draw(harness.read_rows("cuda-interpreter")))
     return any(row["failure"] for row in rows)
 
 

@@ -105,6 +105,7 @@ def test_the_manual_shows_the_real_report(run):
     docs = Path(__file__).parents[2] / "docs"
     report = run(docs / "train.py")[2].replace(f"{docs}{os.sep}", "")
     assert f"```text\n{report}```" in (docs / "finding-a-nan.md").read_text("utf-8")
+    assert f"train.py\n{report}```" in (docs.parent / "README.md").read_text("utf-8")
 
 
 def test_help_and_wrong_calls(run):

@@ -1,9 +1,12 @@
 """Rule 7: a model keeps its values in every format, on edges and at other sizes."""
 
+import math
+
 import mpmath as mp
 import pytest
 import torch
 
+import safeops as so
 from safeops._engine import shortcuts
 
 from ..rules.test_3_edges import assert_matches
@@ -69,3 +72,29 @@ def test_a_trace_has_the_gradient_inside_the_domain(spec):
     grad = torch.rand_like(value)
     got = torch.autograd.grad(value, inputs, grad)
     torch.testing.assert_close(got, spec.evaluate(inputs, extras, grad)[1])
+
+
+SHIPS = [formats.fx, formats.trace, formats.export, formats.onnx, formats.onnx_by_tracing]
+
+
+@pytest.mark.parametrize("ship", SHIPS)
+def test_a_model_with_constants_numbers_and_branches(ship):
+    weight = torch.tensor([1.0, 2.0, 0.0])
+
+    def model(x, mask):
+        x = so.piecewise(x > 0, torch.log, torch.neg, so.safe_div(x * 2, 2))
+        return so.safe_normalize(so.masked_sum(x, mask, 1)).mul(weight)
+
+    shipped = ship(model, (torch.ones(2, 4, 3), torch.ones(2, 4, 1) > 0))
+    x = torch.tensor([[[-3.0, -4, 1], [torch.nan] * 3]]).repeat(3, 1, 1)
+    mask = torch.tensor([[True, False], [False, False], [True, False]])[..., None]
+    expected = torch.tensor([[0.6, 1.6, 0], [0, 0, 0], [0.6, 1.6, 0]])
+    torch.testing.assert_close(shipped(x, mask), expected)
+
+
+def test_a_strict_export_keeps_the_check_of_values():
+    model, logits = formats.Model(so.cross_entropy), torch.zeros(2, 3)
+    exported = torch.export.export(model, (logits, torch.tensor([0, 1])), strict=True).module()
+    assert exported(logits, torch.tensor([2, -100])).item() == pytest.approx(math.log(3))
+    with pytest.raises(RuntimeError, match="cross_entropy"):
+        exported(logits, torch.tensor([3, 0]))
