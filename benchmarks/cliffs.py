@@ -79,7 +79,7 @@ def known_calls():
 
 
 def catalogue_row(spec):
-    shape = (2**20,) if spec.elementwise else (1024, 1024)
+    shape = (2**18,) if spec.elementwise else (512, 512)
 
     def steps(function, dtype=torch.float32, odd=None, **options):
         (x, *others), extras = spec.ordinary(dtype, shape=shape)
