@@ -80,6 +80,8 @@ def known_calls():
 
 def catalogue_row(spec):
     shape = (2**18,) if spec.elementwise else (512, 512)
+    # As many results as the others have elements.
+    shape = (512, 8) if spec.name == "safe_cdist" else shape
 
     def steps(function, dtype=torch.float32, odd=None, **options):
         (x, *others), extras = spec.ordinary(dtype, shape=shape)
@@ -96,12 +98,12 @@ def catalogue_row(spec):
         "penalty": {"penalty": True},
     }.items():
         try:
-            row[column] = spec.naive and ratio(
-                steps(spec.call, **options), steps(spec.naive, **options), 3
-            )
+            theirs = spec.naive and steps(spec.naive, **options)
+            if theirs:
+                theirs()
         except RuntimeError:  # torch lacks it in half precision, or has no second derivative.
-            steps(spec.call, **options)()
-            row[column] = None
+            theirs = None
+        row[column] = theirs and ratio(steps(spec.call, **options), theirs, 3)
     odd = {name: ratio(steps(spec.call, odd=value), usual, 3) for name, value in ODD_VALUES.items()}
     return {**row, "odd row": max(odd.values()), "odd value": max(odd, key=odd.get)}
 
