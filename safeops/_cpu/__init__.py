@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     pairwise,
     regression,
     segments,
+    soft_targets,
     softmax,
     variances,
     vectors,

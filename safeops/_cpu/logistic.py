@@ -102,6 +102,25 @@ unary(
     when=lambda op, call: op.head is None,
     bend=lambda x: x.neg().sigmoid_(),
 )
+
+
+def _sharpened(op: StableSoftplus, x: Tensor) -> tuple[Tensor, float]:
+    """`beta * x` in float64, whose rounding no exponential magnifies enough to matter."""
+    beta = (op.head or 0.0) + op.tail
+    return x.double().mul_(beta), beta
+
+
+def _sharp_softplus(op: StableSoftplus, call: Call, x: Tensor) -> Tensor:
+    z, beta = _sharpened(op, x)
+    return torch.nn.functional.softplus(z, 1, LINEAR_FROM).div_(beta).float()
+
+
+register(
+    StableSoftplus,
+    _sharp_softplus,
+    lambda op, call, wrt, grad, x: _sharpened(op, x)[0].sigmoid_().mul_(grad).float(),
+    when=in_float32,
+)
 unary(LogSoftplus, _log_softplus, _log_softplus_gradient)
 register(
     InverseSoftplus,
