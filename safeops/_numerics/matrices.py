@@ -49,7 +49,8 @@ class Factorising(OnMatrices):
 
 
 def run_on_matrices(op: Operator, *matrices: Tensor) -> Any:
-    return run(op, *matrices, dims=MATRIX)
+    # Of several results, some lack an axis.
+    return run(op, *matrices, dims=MATRIX if op.results == 1 else ())
 
 
 def identity_like(x: Tensor) -> Tensor:

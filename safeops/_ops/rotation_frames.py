@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_infinite
+from .._engine.arithmetic import is_infinite
 from .._engine.call import Call
 from .._engine.compat import detach
 from .._engine.dtypes import cast, has_headroom, widen
@@ -107,16 +107,16 @@ class RotationFromVectors(InSpace):
         frame, exponents = _frame(operands[2:]), operands[-5:-2]
         is_wide = has_headroom(grad)
         elements, exponent = _in_range(components(widen(grad)), is_wide)
-        lever = frame.length if wrt else -frame.overlap / frame.length
-        rolled = as_row(times(frame.third, frame.roll(elements) * lever))
-        if not is_wide:
-            rolled = restored(rolled, exponent - exponents[wrt] - exponents[2])
+        roll = frame.roll(elements) * (frame.length if wrt else -frame.overlap / frame.length)
         if wrt:
-            return rolled
-        tilted = as_row(frame.tilt(elements))
-        return rolled + (
-            tilted if is_wide else clamp_finite(restored(tilted, exponent - exponents[0]))
-        )
+            result, area_exponent = times(frame.third, roll), exponents[2]
+        else:
+            # Only the roll is over the area, so the two parts meet halfway.
+            area_exponent = (exponents[2] * 0.5).floor()
+            weights = area_exponent.exp2(), roll * (area_exponent - exponents[2]).exp2()
+            result = combined(weights, frame.tilt(elements), frame.third)
+        row = as_row(result)
+        return row if is_wide else restored(row, exponent - exponents[wrt] - area_exponent)
 
     def flat(self, call: Call, wrt: int, *operands: Tensor) -> Tensor:
         return operands[wrt - 2] == 0
