@@ -93,7 +93,8 @@ class SafeSvd(Factorising):
         self, call: Call, wrt: int, grad: Sequence[Tensor], x: Tensor, *factors: Tensor
     ) -> Tensor:
         u, values, vh, exponent = factors
-        by_values = u * torch.where(values == 0, 0, grad[1].unsqueeze(-2)) @ vh
+        # Halved, since an element of u may be rounded to just above 1.
+        by_values = u * torch.where(values == 0, 0, grad[1].unsqueeze(-2) * 0.5) @ vh * 2
         grad_exponent = exponent_of(torch.maximum(peak_of(grad[0]), peak_of(grad[2])))
         by_u, by_vh = (part * (-grad_exponent).exp2() for part in (grad[0], grad[2]))
         turned, weight_exponent = self._turn(by_u, by_vh, u, values, vh)

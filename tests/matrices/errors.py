@@ -9,8 +9,8 @@ import torch
 
 from ..floats import is_half, largest, to_mp, ulp
 
-# A step leaves 100 digits of a first difference and 60 of a second, of which 40 are true.
-_DIGITS, _STEP = 140, 1e-40
+# A second difference is left with 70 digits, of which 50 are true.
+_DIGITS, _STEP = 170, 1e-50
 
 
 def weights(shape, seed=0):
