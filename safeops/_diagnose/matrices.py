@@ -1,4 +1,4 @@
-"""Decide why a factorisation failed."""
+"""Decide why a factorisation failed, and what it was for."""
 
 import torch
 from torch import Tensor
@@ -18,9 +18,38 @@ _SINGULAR = "the matrix is singular, as far as its dtype can tell"
 def judge_matrix(call: Call, phase: str, replay: Replay) -> list[Verdict]:
     if call.name in _DECOMPOSITIONS and phase == "backward":
         reason = "where two eigenvalues or singular values are equal, vectors have no gradient"
-        return [Verdict("tie", reason)]
+        return [Verdict("tie", reason, facts={"first": _use_of(call)})]
     refs = call.inputs()
     return judge_definiteness(refs[0] if refs else None, call.name in _NEED_DEFINITE, replay)
+
+
+def _use_of(decomposition: Call) -> str | None:
+    """Whether the vectors meet the values, or each other as U and Vh, or neither."""
+    if decomposition.name not in ("eigh", "svd") or not decomposition.outputs:
+        return None
+    values = int(decomposition.name == "svd")
+    # For each later call, which of the decomposition's results it depends on.
+    sources: dict[Call | None, set[int]] = {}
+
+    def sources_of(ref: Ref) -> set[int]:
+        if ref.maker is not decomposition:
+            return sources.get(ref.maker, set())
+        return {i for i, x in enumerate(decomposition.outputs) if x.storage is ref.storage}
+
+    later = decomposition.descendants()[1:]
+    for call in later * 2:  # They come by distance, so a call may come before one that it reads.
+        refs = [ref for ref in call.inputs() if ref.requires_grad]
+        sources[call] = set().union(*map(sources_of, refs))
+    meetings = [found for found in sources.values() if len(found) > 1]
+    if any(values in found for found in meetings):
+        return "recomposition"
+    if meetings:
+        return (
+            "rotation" if any(call.name in ("det", "slogdet") for call in later) else "projection"
+        )
+    # The values may yet meet the vectors in a call that is too far off to be seen.
+    reads_values = any(values in found for found in sources.values())
+    return None if reads_values else "vectors"
 
 
 def judge_definiteness(matrix: Ref | None, is_symmetric: bool, replay: Replay) -> list[Verdict]:
@@ -39,7 +68,10 @@ def judge_definiteness(matrix: Ref | None, is_symmetric: bool, replay: Replay) -
             what = f"an eigenvalue of {number(lowest)} times the largest"
             what = what if is_symmetric else "a negative determinant"
             return [Verdict("outside", f"the matrix has {what}, and {where}", made)]
-        if is_symmetric and (values - values.mT).abs().max() > tolerance * values.abs().max():
+        if (values - values.mT).abs().max() <= tolerance * values.abs().max():
+            if _lowest(values, is_symmetric=True) >= -tolerance:
+                singular = singular._replace(facts={"first": "symmetric"})
+        elif is_symmetric:
             return [Verdict("outside", f"the matrix is not symmetric, and {where}", made)]
         if _lowest(replay.exact(matrix), is_symmetric) > 1e-13 and dtype != torch.float64:
             reason = f"the matrix is singular in {dtype_name(dtype)}, but not in float64"

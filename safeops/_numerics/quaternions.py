@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .components import Vector, chosen, combined, cross, dot, times
-from .elementary import atanh_remainder, branch
+from .elementary import atan2, atanh_remainder, branch
 
 # tan(t / 4)**2 for an angle t of about 1.
 _SERIES_BELOW = 1 / 16
@@ -113,6 +113,6 @@ def atan_remainder(square: Tensor) -> Tensor:
     def far(square: Tensor) -> Tensor:
         square = square.clamp_min(_SERIES_BELOW / 2)
         t = square.sqrt()
-        return (t - t.atan()) / (t * square)
+        return (t - atan2(t, torch.ones_like(t))) / (t * square)
 
     return branch(square < _SERIES_BELOW, lambda square: atanh_remainder(-square), far, square)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..floats import is_half, random_floats, special_values
+from ..floats import is_half, random_floats, special_values, to_mp
 from ..matrices.errors import error, truth_at
 from .record import Miss, Spec, moved
 from .row_record import BOUND
@@ -33,6 +33,8 @@ class MatrixSpec(Spec):
     hard: Callable
     #: A Hypothesis strategy for a float64 `Hard`.
     drawn: object
+    #: The condition of any finite item.
+    condition: Callable = lambda *items: 1
     #: Whether the result's columns are known only up to their signs.
     has_free_signs: bool = False
     tolerance: Callable = lambda dtype: 1 if is_half(dtype) else BOUND
@@ -100,6 +102,16 @@ class MatrixSpec(Spec):
             for wrt, (got, exact) in enumerate(zip(gradients, truth.gradients, strict=True)):
                 ulp = error(got[0], exact * size, hard.condition)
                 yield f"gradient of {size:.0e} by {wrt}", got[0], exact, ulp
+
+    def value_misses(self, got, inputs, extras):
+        """Any finite item may come, even one that mpmath has no single answer for. So this holds
+        `got` to the operator itself, which `misses` holds to mpmath.
+        """
+        found = []
+        for mine, want, *items in zip(got, self.call(*inputs), *inputs, strict=True):
+            if (ulp := error(mine, to_mp(want), self.condition(*items))) > BOUND:
+                found.append(Miss("value", items, mine, want, ulp))
+        return found
 
     def check_against_scipy(self, data, device):
         hard = data.draw(self.drawn)

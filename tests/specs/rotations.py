@@ -26,8 +26,8 @@ def _rotations(count, generator):
 
 
 def _edge(inputs, value, gradients):
-    """In a batch, so that it needs no kernel of its own."""
-    return Edge(tuple(np.stack([x, x]) for x in inputs), value, gradients)
+    """In an ordinary batch, so that it needs no kernel or graph of its own."""
+    return Edge(tuple(np.stack([x] * 3) for x in inputs), value, gradients)
 
 
 def through_svd(a):
@@ -105,6 +105,7 @@ SPECS = [
         exact_item=oracles.rotvec_to_matrix,
         hard=hard_inputs.rotation_vectors,
         drawn=strategies.rotation_vectors,
+        condition=lambda v: max(1, v.abs().max().item()),
         edges=lambda dtype: [_edge([0 * X], IDENTITY, (0,))],
         naive=rodrigues,
         idiom=lambda v: rodrigues(v, 1e-12),
