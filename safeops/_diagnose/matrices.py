@@ -37,7 +37,7 @@ def _use_of(decomposition: Call) -> str | None:
         return {i for i, x in enumerate(decomposition.outputs) if x.storage is ref.storage}
 
     later = decomposition.descendants()[1:]
-    for call in later * 2:  # They come by distance, so a call may come before one that it reads.
+    for call in later * 2:  # Twice, since a call may come before one that it reads.
         refs = [ref for ref in call.inputs() if ref.requires_grad]
         sources[call] = set().union(*map(sources_of, refs))
     meetings = [found for found in sources.values() if len(found) > 1]

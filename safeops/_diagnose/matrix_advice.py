@@ -16,40 +16,47 @@ _COSINES = tuple(
     for bounded in ("{}", "clamp({})")
     for cosine in ("({trace} - 1) / 2", "({trace} - 1) * 0.5")
 )
+_WHOLE_FUNCTION = (
+    "for a function V f(w) V.mT of a symmetric matrix, no gradient of the vectors is right at "
+    "equal eigenvalues. Compute the whole of it with safeops.safe_sqrtm, safeops.safe_powm (-0.5 "
+    "whitens), safeops.safe_logm or safeops.clamp_eigenvalues"
+)
 
 
-def _spectral(name: str, fix: str, *functions: str, also: tuple[str, ...] = ()) -> Entry:
-    formulas = [form.format(v="eigh(m)", f=f"({f})") for form in _RECOMPOSED for f in functions]
+def _spectral(name: str, fix: str, *functions: str, divisor: str | None = None) -> Entry:
+    forms = [form.format(v="eigh(m)", f=f"({f})") for form in _RECOMPOSED for f in functions]
+    forms += [f"eigh(m) / {divisor} @ eigh(m)"] if divisor else []
+    values = "eigh(m)", "clamp(eigh(m))", "relu(eigh(m))"
     return Entry(
         name,
         ("tie", *_AT_A_VALUE),
         f"for this {name} V f(w) V.mT of a matrix m, use {{fix}}, which has a gradient at equal "
         "and at zero eigenvalues",
         fix=f"safeops.{fix}",
-        formulas=(*formulas, *also),
+        formulas=tuple(form.format(w=w) for w in values for form in forms),
     )
 
 
 MATRICES = (
-    _spectral("square root", "safe_sqrtm(m)", "sqrt(eigh(m))"),
+    _spectral("square root", "safe_sqrtm(m)", "sqrt({w})"),
     _spectral(
-        "inverse root",
-        "safe_powm(m, -0.5)",
-        "rsqrt(eigh(m))",
-        "1 / sqrt(eigh(m))",
-        also=("eigh(m) / sqrt(eigh(m)) @ eigh(m)",),
+        "inverse root", "safe_powm(m, -0.5)", "rsqrt({w})", "1 / sqrt({w})", divisor="sqrt({w})"
     ),
-    _spectral("inverse", "safe_powm(m, -1)", "1 / eigh(m)", also=("eigh(m) / eigh(m) @ eigh(m)",)),
-    _spectral("power", "safe_powm(m, c)", "eigh(m) ** c"),
-    _spectral("logarithm", "safe_logm(m)", "log(eigh(m))"),
-    _spectral("floor", "clamp_eigenvalues(m, c)", "clamp(eigh(m), c)"),
+    _spectral("inverse", "safe_powm(m, -1)", "1 / {w}", divisor="{w}"),
+    _spectral("power", "safe_powm(m, c)", "{w} ** c"),
+    _spectral("logarithm", "safe_logm(m)", "log({w})"),
+    _spectral("floor", "clamp_eigenvalues(m, c)", "clamp({w}, c)"),
+    Entry("matrix function", ("tie",), _WHOLE_FUNCTION, first=("recomposition",)),
     Entry(
-        "matrix function",
-        ("tie",),
-        "no gradient of the vectors is right for a function V f(w) V.mT of a symmetric matrix. "
-        "Compute the whole of it with safeops.safe_sqrtm, safeops.safe_powm (-0.5 whitens), "
-        "safeops.safe_logm or safeops.clamp_eigenvalues",
-        first=("recomposition",),
+        "function of eigenvalues",
+        _AT_A_VALUE,
+        _WHOLE_FUNCTION,
+        formulas=tuple(
+            form.format(v=vectors, f="_")
+            for form in (*_RECOMPOSED, "{v} / {f} @ {v}")
+            for vectors in ("eigh(m)", "svd(m)")
+        ),
+        reaches_back=True,
     ),
     Entry(
         "SVD projection",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._engine.call import Call
-from .._engine.compat import detach, untracked_view
+from .._engine.compat import detach
 from .._engine.definition import Operator
 from .exponents import exponent_of
 
@@ -45,8 +45,7 @@ def as_row(vector: Vector) -> Tensor:
 
 
 def as_matrix(elements: Vector) -> Tensor:
-    row = as_row(elements)
-    return untracked_view(row, (*row.shape[:-2], 3, 3))
+    return torch.cat([as_row(elements[start : start + 3]) for start in (0, 3, 6)], -2)
 
 
 def dot(a: Vector, b: Vector) -> Tensor:

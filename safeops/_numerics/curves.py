@@ -88,8 +88,13 @@ class Power(Curve):
         return torch.where(level, at_zero, fractions) * (wholes - top).exp2(), top
 
     def slopes(self, spectrum: Spectrum) -> Tensor:
+        heights = cast(spectrum.heights, spectrum.points.dtype)
+        if abs(self.power) == 0.5:
+            # A difference of squares divides out, which is faster.
+            roots = spectrum.positive_points().sqrt()
+            rises = heights / roots if self.power > 0 else -heights / roots.mT
+            return rises / (roots + roots.mT)
         lower, growth = _pairs(spectrum)
-        heights = cast(spectrum.heights, lower.dtype)
         share = expm1(log1p(growth) * -abs(self.power)) / growth
         larger = torch.maximum(heights, heights.mT)
         return (-larger if self.power > 0 else larger) * share / lower

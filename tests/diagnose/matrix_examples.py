@@ -74,8 +74,12 @@ WITH_A_FIX = {
 }
 IN_WORDS = {
     "matrix function": (
-        at(IDENTITY, recomposed(lambda w: w.clamp(min=1e-6).sqrt())),
+        at(IDENTITY, recomposed(lambda w: (w + 1e-6).sqrt())),
         at(IDENTITY, so.safe_sqrtm),
+    ),
+    "function of eigenvalues": (
+        at(torch.diag(torch.tensor([0.0, 1])), recomposed(lambda w: (2 * w).sqrt())),
+        at(torch.diag(torch.tensor([0.0, 1])), lambda m: so.safe_sqrtm(2 * m)),
     ),
     "Kabsch": (at(IDENTITY, kabsch), at(IDENTITY, so.nearest_rotation)),
     "vectors alone": (

@@ -70,6 +70,7 @@ def advice(step):
         *((at(IDENTITY, f), "safe_sqrtm") for f in (by_einsum, by_svd, whitened, by_rank)),
         (at(IDENTITY, recomposed(torch.relu)), "clamp_eigenvalues"),
         (few_samples(torch.sqrt), "safe_sqrtm(m)"),
+        (at(IDENTITY * 0, recomposed(lambda w: w.clamp(min=0).sqrt())), "safe_sqrtm(m)"),
         (few_samples(torch.rsqrt), "safe_powm(m, -0.5)"),
         (few_samples(torch.log), "safe_logm(m)"),
         (at(IDENTITY, kabsch_by_a_flip), "nearest_rotation(m)"),

@@ -12,9 +12,7 @@ from torch.func import jacfwd, jacrev
 import safeops as so
 
 from ..specs import BY_ID
-from ..specs.record import moved
 from . import hard_inputs, oracles
-from .errors import error, second_derivatives, truth_at
 from .hard_inputs import TURN, Hard
 
 wide_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -127,27 +125,11 @@ def test_value_and_gradient(name, dtype):
     ] == []
 
 
-def second_errors(spec, dtype):
-    for name, hard in spec.hard(torch.float32).items():
-        # There a second derivative leaves the range. The same inputs serve both dtypes.
-        if name.startswith(("next to", "one short")):
-            continue
-        inputs = moved(moved(map(torch.tensor, hard.inputs), torch.float32, "cpu"), dtype, "cpu")
-        if spec.name in ("matrix_to_rotvec", "rotation_angle"):
-            inputs = moved(map(torch.tensor, hard.inputs), dtype, "cpu")
-        truth = truth_at(spec.exact_item, inputs)
-        signs = spec.signs(spec.call(*inputs), truth.value).to(dtype)
-        found = second_derivatives(lambda *xs, s=signs: spec.call(*xs) * s, inputs, truth)
-        floor = max(np.max(abs(x)) for x in truth.bends)
-        for got, exact in zip(found, truth.bends, strict=True):
-            yield name, error(got, exact, hard.condition, floor)
-
-
 def assert_second_derivatives(spec, dtype):
     # Second divided differences are taken in float64, where they keep two thirds of its digits.
     is_spectral = spec.name in ("safe_sqrtm", "safe_powm", "safe_logm")
     bound = 2.0**20 if is_spectral and dtype is torch.float64 else SECOND_BOUND
-    assert [pair for pair in second_errors(spec, dtype) if pair[1] > bound] == []
+    assert [pair for pair in spec.second_errors(dtype) if pair[1] > bound] == []
 
 
 @wide_dtypes

@@ -34,7 +34,7 @@ def general(count, generator, columns=3):
 
 def through_eigh(function):
     def call(a):
-        values, vectors = torch.linalg.eigh((a + a.mT) / 2)
+        values, vectors = torch.linalg.eigh(a)
         return vectors * function(values).unsqueeze(-2) @ vectors.mT
 
     return call
@@ -199,7 +199,7 @@ SPECS = [
             Edge((ZERO,), 4 * log(smallest(dtype)), (0,)),
             Edge((IDENTITY,), 0, (IDENTITY,)),
         ],
-        naive=torch.logdet,
+        naive=lambda x: torch.logdet(x / 2 + x.mT / 2),
         idiom=lambda x: torch.linalg.slogdet(_jittered(x)).logabsdet,
     ),
 ]

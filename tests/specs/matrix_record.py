@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..floats import is_half, random_floats, special_values, to_mp
-from ..matrices.errors import error, truth_at
+from ..matrices.errors import error, second_derivatives, truth_at
 from .record import Miss, Spec, moved
 from .row_record import BOUND
 
@@ -35,6 +35,8 @@ class MatrixSpec(Spec):
     drawn: object
     #: The condition of any finite item.
     condition: Callable = lambda *items: 1
+    #: The size below which the error of such an item's value counts as absolute.
+    floor: float = 0
     #: Whether the result's columns are known only up to their signs.
     has_free_signs: bool = False
     tolerance: Callable = lambda dtype: 1 if is_half(dtype) else BOUND
@@ -103,13 +105,26 @@ class MatrixSpec(Spec):
                 ulp = error(got[0], exact * size, hard.condition)
                 yield f"gradient of {size:.0e} by {wrt}", got[0], exact, ulp
 
+    def second_errors(self, dtype):
+        """For each hard item whose second derivatives fit the dtype, their error."""
+        for name, hard in self.hard(dtype).items():
+            inputs = moved(map(torch.tensor, hard.inputs), dtype, "cpu")
+            if any(not 1e-25 < x.abs().max() < 1e25 for x in inputs if x.any()):
+                continue
+            truth = truth_at(self.exact_item, inputs)
+            signs = self.signs(self.call(*inputs), truth.value).to(dtype)
+            found = second_derivatives(lambda *xs, s=signs: self.call(*xs) * s, inputs, truth)
+            floor = max(np.max(abs(x)) for x in truth.bends)
+            pairs = zip(found, truth.bends, strict=True)
+            yield name, max(error(got, exact, hard.condition, floor) for got, exact in pairs)
+
     def value_misses(self, got, inputs, extras):
         """Any finite item may come, even one that mpmath has no single answer for. So this holds
         `got` to the operator itself, which `misses` holds to mpmath.
         """
         found = []
         for mine, want, *items in zip(got, self.call(*inputs), *inputs, strict=True):
-            if (ulp := error(mine, to_mp(want), self.condition(*items))) > BOUND:
+            if (ulp := error(mine, to_mp(want), self.condition(*items), self.floor)) > BOUND:
                 found.append(Miss("value", items, mine, want, ulp))
         return found
 

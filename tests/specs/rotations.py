@@ -133,6 +133,7 @@ SPECS = [
         exact_item=oracles.rotation_angle,
         hard=hard_inputs.rotation_pairs,
         drawn=strategies.rotation_pairs,
+        floor=1,
         edges=lambda dtype: [
             _edge([hard_inputs.TURN] * 2, 0, (0, 0)),
             _edge([IDENTITY, HALF_TURN], pi, (0, 0)),

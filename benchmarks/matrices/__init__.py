@@ -1,0 +1,1 @@
+"""The matrix and rotation operators beside torch and other libraries."""
