@@ -100,8 +100,7 @@ class RotationFromVectors(InSpace):
     def value(self, call: Call, x1: Tensor, *rest: Tensor) -> Tensor:
         frame = _frame(rest[1:])
         # A NaN in x2 spoils the first column too.
-        first = [x + (frame.area - frame.area) for x in frame.first]
-        return frame._replace(first=first).matrix(x1.dtype)
+        return frame.matrix(x1.dtype) + cast(frame.area - frame.area, x1.dtype)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
         frame, exponents = _frame(operands[2:]), operands[-5:-2]
@@ -139,7 +138,7 @@ def _direction(x: Tensor) -> tuple[list[Tensor], Tensor]:
     return chosen(unbounded, limit, vector), unbounded
 
 
-def _in_range(vector: Vector, is_wide: bool) -> tuple[Vector, Tensor]:
+def _in_range(vector: list[Tensor], is_wide: bool) -> tuple[list[Tensor], Tensor]:
     """`near_one`, which widened numbers can do without."""
     return (vector, torch.zeros_like(vector[0])) if is_wide else near_one(vector)
 
