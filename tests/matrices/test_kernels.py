@@ -1,4 +1,4 @@
-"""The rotations' kernels on other layouts and for a GPU. Their graphs run op by op."""
+"""The rotations' kernels on other layouts and for a GPU."""
 
 import pytest
 import torch
@@ -22,7 +22,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(x, marks=() if "target" in x else pytest.mark.sampled) for x in LAYOUTS],
+)
 def test_a_gpu_kernel_agrees_with_the_plain_path(layout, gpu):  # noqa: F811
     name, arranged = LAYOUTS[layout]
     spec = BY_ID[name]
@@ -31,3 +34,13 @@ def test_a_gpu_kernel_agrees_with_the_plain_path(layout, gpu):  # noqa: F811
     with so.set_fusion("on"):
         assert is_fused(spec.call(*inputs))
         torch.testing.assert_close(spec.evaluate(inputs, grad=0.5), expected)
+
+
+def test_a_compiled_kernel_serves_every_batch_size():
+    spec = BY_ID["rotvec_to_matrix"]
+    for count in (2, 3, 37):
+        (v,), _ = spec.ordinary(shape=(count,))
+        with so.set_fusion("on"):
+            value = spec.call(v.requires_grad_())
+        assert is_fused(value)
+        torch.testing.assert_close(value, spec.call(v))
