@@ -50,7 +50,11 @@ class Frame(NamedTuple):
         return cls(first, cross(third, first), third, length, area, overlap)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        return as_matrix([cast(x, dtype) for row in zip(*self[:3], strict=True) for x in row])
+        # A NaN in x2 spoils the first column too, and its batch axes reach that.
+        zero = cast(self.area - self.area, dtype)
+        return as_matrix(
+            [cast(x, dtype) + zero for row in zip(*self[:3], strict=True) for x in row]
+        )
 
     def roll(self, grad: Vector) -> Tensor:
         """The slope of a turn about the first column, over `area`."""
@@ -98,9 +102,7 @@ class RotationFromVectors(InSpace):
         return *columns, *frame[3:], a_exponent, b_exponent, area_exponent, *weights
 
     def value(self, call: Call, x1: Tensor, *rest: Tensor) -> Tensor:
-        frame = _frame(rest[1:])
-        # A NaN in x2 spoils the first column too.
-        return frame.matrix(x1.dtype) + cast(frame.area - frame.area, x1.dtype)
+        return _frame(rest[1:]).matrix(x1.dtype)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
         frame, exponents = _frame(operands[2:]), operands[-5:-2]
