@@ -135,7 +135,11 @@ def main():
         known.append([call, against, ratio(ours, peer)])
         print(*known[-1], sep=" | ", flush=True)
     for spec in SPECS:
-        if (not names or spec.name in names) and spec.shape in ((3, 5), BY_ID["safe_log"].shape):
+        if (
+            (not names or spec.name in names)
+            and not spec.batched
+            and spec.shape in ((3, 5), BY_ID["safe_log"].shape)
+        ):
             rows.append(catalogue_row(spec))
             print(*rows[-1].values(), flush=True)
     if not names:

@@ -123,7 +123,9 @@ def main():
         parser.error(f"no such operator: {', '.join(sorted(unknown))}")
     harness.restart_without_page_faults()
 
-    specs = [BY_ID[name] for name in arguments.operators] or [s for s in SPECS if not s.variant]
+    specs = [BY_ID[name] for name in arguments.operators] or [
+        s for s in SPECS if not (s.variant or s.batched)
+    ]
     if arguments.operators and not arguments.save:
         run(specs, QUICK, arguments.device)
         return

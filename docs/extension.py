@@ -21,6 +21,7 @@ PUBLIC = {
 SECTIONS = {
     "_ops": "Elementwise",
     "reduces": "Reductions and vectors",
+    "matrices": "Matrices and rotations",
     "_losses": "Losses",
     "nn": "Loss modules",
     "_diagnose": "Diagnosis",
@@ -29,6 +30,8 @@ SECTIONS = {
 
 
 def section_of(member):
+    if re.search("cholesky|decompositions|rotation|spectral", member.__module__):
+        return SECTIONS["matrices"]
     package = member.__module__.split(".")[1]
     reduces = package == "_ops" and {"dim", "x1"} & set(inspect.signature(member).parameters)
     return SECTIONS["reduces" if reduces else package]
@@ -54,6 +57,10 @@ class Reference(SphinxDirective):
 def measured_errors():
     """The worst float32 error of each operator's value and gradient, over paths and variants."""
     worst = defaultdict(dict)
+    for row in harness.read_rows("matrices-accuracy"):
+        if row["code"] == "safeops":
+            errors = worst["safeops." + row["operator"]]
+            errors[row["part"]] = max(errors.get(row["part"], 0), float(row["ulp"]))
     for row in harness.read_rows("accuracy") + harness.read_rows("accuracy_reductions"):
         if row["dtype"] == "float32" and row["implementation"] in ("plain", "fused", "torch.func"):
             errors = worst["safeops." + row["operator"].partition("-")[0]]

@@ -16,12 +16,15 @@ from ._losses.softmax_entropy import softmax_entropy, softmax_kl
 from ._losses.sqrt_diff import sqrt_diff_loss
 from ._ops.angles import angle_between, safe_cosine_similarity
 from ._ops.cdist import safe_cdist
+from ._ops.cholesky import psd_logdet, safe_cholesky
+from ._ops.decompositions import safe_eigh, safe_svd
 from ._ops.exponentials import exprel, safe_exp, safe_expm1
 from ._ops.extremes import masked_amax, masked_amin
 from ._ops.hyperbolic import logcosh, safe_acosh, safe_atanh, stable_tanh, tanh_log_det
 from ._ops.log_arithmetic import log1mexp, logdiffexp, safe_logaddexp
 from ._ops.logarithms import safe_log, safe_log1p, safe_log2, safe_log10, safe_xlog1py, safe_xlogy
 from ._ops.logcumsumexp import safe_logcumsumexp
+from ._ops.nearest_rotation import nearest_rotation
 from ._ops.norms import safe_norm, safe_normalize, safe_pairwise_distance, safe_rms
 from ._ops.piecewise import piecewise
 from ._ops.polar import safe_abs, safe_angle, safe_atan2, safe_hypot
@@ -29,6 +32,9 @@ from ._ops.powers import safe_pow, signed_pow
 from ._ops.products import safe_mul
 from ._ops.quotients import safe_div, safe_reciprocal
 from ._ops.roots import safe_rsqrt, safe_sqrt, sqrt1pm1
+from ._ops.rotation_angle import rotation_angle
+from ._ops.rotation_frames import rotation_from_vectors
+from ._ops.rotation_vectors import matrix_to_rotvec, rotvec_to_matrix
 from ._ops.segments import (
     segment_amax,
     segment_logsumexp,
@@ -47,6 +53,7 @@ from ._ops.softmax import (
 )
 from ._ops.softplus import inverse_softplus, log_softplus, stable_softplus
 from ._ops.special import log_i0, stable_log_ndtr
+from ._ops.spectral import clamp_eigenvalues, safe_logm, safe_powm, safe_sqrtm
 from ._ops.sums import masked_mean, masked_sum, safe_mean
 from ._ops.trigonometric import safe_acos, safe_asin, stable_sinc
 from ._ops.variances import masked_standardize, masked_std, masked_var, safe_std, safe_var
@@ -59,6 +66,7 @@ __all__ = [
     "angle_between",
     "audit",
     "binary_cross_entropy_with_logits",
+    "clamp_eigenvalues",
     "cross_entropy",
     "detect",
     "dice_loss",
@@ -85,10 +93,16 @@ __all__ = [
     "masked_std",
     "masked_sum",
     "masked_var",
+    "matrix_to_rotvec",
     "mse_loss",
+    "nearest_rotation",
     "nn",
     "piecewise",
+    "psd_logdet",
     "rmse_loss",
+    "rotation_angle",
+    "rotation_from_vectors",
+    "rotvec_to_matrix",
     "safe_abs",
     "safe_acos",
     "safe_acosh",
@@ -97,8 +111,10 @@ __all__ = [
     "safe_atan2",
     "safe_atanh",
     "safe_cdist",
+    "safe_cholesky",
     "safe_cosine_similarity",
     "safe_div",
+    "safe_eigh",
     "safe_exp",
     "safe_expm1",
     "safe_hypot",
@@ -110,6 +126,7 @@ __all__ = [
     "safe_logaddexp",
     "safe_logcumsumexp",
     "safe_logit",
+    "safe_logm",
     "safe_logsumexp",
     "safe_mean",
     "safe_mul",
@@ -117,12 +134,15 @@ __all__ = [
     "safe_normalize",
     "safe_pairwise_distance",
     "safe_pow",
+    "safe_powm",
     "safe_reciprocal",
     "safe_rms",
     "safe_rsqrt",
     "safe_softmax",
     "safe_sqrt",
+    "safe_sqrtm",
     "safe_std",
+    "safe_svd",
     "safe_var",
     "safe_xlog1py",
     "safe_xlogy",

@@ -79,6 +79,8 @@ def _is_extra_kernel(item):
     params = _params(item)
     if params.get("path") != "fused" or "spec" not in params or params["spec"].core:
         return False
+    if params["spec"].batched and not params["spec"].fused:
+        return True  # A factorisation runs the same code on both paths.
     return params["spec"].fused and _dtype_of(item) != torch.float32
 
 

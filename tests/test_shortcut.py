@@ -36,7 +36,8 @@ def _with_special_values(spec):
     shape = (400,) if spec.elementwise else (200, 3)
     inputs, extras = spec.ordinary(shape=shape)
     inputs = [
-        values[torch.randint(len(values), shape)].where(torch.rand(shape) < 0.7, x) for x in inputs
+        values[torch.randint(len(values), x.shape)].where(torch.rand(x.shape) < 0.7, x)
+        for x in inputs
     ]
     return inputs, extras, torch.randint(-1, 2, spec.call(*inputs, *extras).shape)
 

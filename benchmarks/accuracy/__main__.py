@@ -83,7 +83,7 @@ def parse_arguments():
     names = arguments.names or (FULL_BY_DEFAULT if arguments.full else ())
     if unknown := set(names) - {spec.name for spec in SPECS}:
         parser.error(f"no such operator: {', '.join(sorted(unknown))}")
-    arguments.specs = [spec for spec in SPECS if not names or spec.name in names]
+    arguments.specs = [s for s in SPECS if not s.batched and (not names or s.name in names)]
     if arguments.full:
         arguments.specs, arguments.dtype = [BY_ID[name] for name in names], ["float32"]
         if not all(spec.elementwise and len(spec.ranges) == 1 for spec in arguments.specs):

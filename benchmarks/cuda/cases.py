@@ -51,7 +51,7 @@ def catalogue(sizes):
 
         return Case(spec.name, spec.naive, spec.call, operands)
 
-    return [case(spec) for spec in SPECS if not spec.variant]
+    return [case(spec) for spec in SPECS if not (spec.variant or (spec.batched and not spec.fused))]
 
 
 def vocabulary(sizes):

@@ -76,7 +76,11 @@ def variants():
         inputs, extras = spec.ordinary(dtype, device, (1024, 1024))
         return [*(x.requires_grad_() for x in inputs), *extras]
 
-    return [Case(s.id, s.call, s.call, functools.partial(operands, s)) for s in SPECS if s.variant]
+    return [
+        Case(s.id, s.call, s.call, functools.partial(operands, s))
+        for s in SPECS
+        if s.variant and not s.batched
+    ]
 
 
 def all_cases():

@@ -58,5 +58,6 @@ def test_the_docs_show_the_stored_rows(name):
 
 def test_the_stored_rows_cover_every_operator():
     rows = harness.read_rows(tables.ELEMENTWISE) + harness.read_rows(tables.REDUCTIONS)
+    rows += harness.read_rows("matrices-accuracy")
     missing = {spec.name for spec in SPECS} - {row["operator"] for row in rows}
     assert not missing, f"run python -m benchmarks.accuracy --save {' '.join(missing)}"

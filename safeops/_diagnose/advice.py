@@ -1,6 +1,7 @@
 """What to do about each fault. The first entry that fits is given."""
 
 from .entry import Entry
+from .matrix_advice import MATRICES
 
 _QUOTIENT = ("undefined", "removable", "sloped")
 _EDGE = ("edge", "pole", "absorbed pole", "unused", *_QUOTIENT)
@@ -125,7 +126,8 @@ _FORMULAS = (
     Entry(
         "rotation vector",
         ("axis",),
-        "don't divide by the angle t to get an axis, which no safe division can mend. Keep the "
+        "don't divide by the angle t to get an axis, which no safe division can mend. For "
+        "a rotation matrix, use safeops.rotvec_to_matrix(v). Otherwise keep the "
         "vector, take t with safeops.safe_norm, and write sin(t) / t as "
         "safeops.stable_sinc(t / math.pi) and (1 - cos(t)) / t ** 2 as "
         "safeops.stable_sinc(t / math.tau) ** 2 / 2",
@@ -199,15 +201,6 @@ _FORMULAS = (
         formulas=("(1 - sigmoid(x)) ** gamma",),
     ),
     _formula("x log y", ("unused",), "safe_xlogy(x, y)", "x * log(y)"),
-    Entry(
-        "SVD projection",
-        ("tie",),
-        "the product U @ Vh of an SVD has a gradient even where U and Vh have none. For a matrix "
-        "m of full rank, get it without the SVD: repeat m = (m + torch.linalg.pinv(m).mT) / 2 "
-        "until it settles, about ten times",
-        fix="functools.reduce(lambda m, _: (m + torch.linalg.pinv(m).mT) / 2, range(20), m)",
-        formulas=("svd(m) @ svd(m)",),
-    ),
     Entry(
         "Bose factor",
         _OVERFLOW,
@@ -566,4 +559,4 @@ IN_A_PACKAGE = (
     ". That line is in an installed package: override its function, or change the data or "
     "settings that you give it"
 )
-ADVICE = (*_INSIDE_TORCH, *_FORMULAS, *_OPERATORS, *_BY_KIND)
+ADVICE = (*_INSIDE_TORCH, *MATRICES, *_FORMULAS, *_OPERATORS, *_BY_KIND)

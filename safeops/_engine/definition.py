@@ -40,6 +40,8 @@ class Operator:
     #: Whether the operands and the result broadcast with each other.
     aligned: ClassVar[bool] = True
     fusable: ClassVar[bool] = True
+    #: The sizes of the last axes, if the formulas index them. A kernel keeps them as they are.
+    fixed_sizes: ClassVar[tuple[int, ...]] = ()
     #: False if every value fits, and no slope is above 1.
     can_overflow: ClassVar[bool] = True
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import safeops as so
 from docs import plots
@@ -23,7 +24,8 @@ def test_every_replacement_runs_and_is_finite_at_zero():
     x = torch.zeros(3, 3)
     names = {"so": so, "x": x, "y": x, "z": x.cfloat(), "mask": x > 0, "n": 2}
     names |= {"f": torch.log, "g": torch.neg, "index": x[0].long(), "labels": x[0].long()}
-    assert [call for call, _ in REPLACEMENTS if not eval(call, names).isfinite().all()] == []
+    for call, _ in REPLACEMENTS:
+        assert all(y.isfinite().all() for y in tree_leaves(eval(call, names))), call
 
 
 def test_the_plots_show_a_fault_that_safeops_lacks():

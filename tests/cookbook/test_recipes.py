@@ -28,6 +28,17 @@ def above(limit):
 
 # Each limit lies well outside the range of eight seeds, and far from a model that learns nothing.
 EXPECTED = {
+    "alignment": {
+        "svd, acos": NAN,
+        "nearest_rotation, acos": NAN,
+        "nearest_rotation, rotation_angle": below(1e-5),
+    },
+    "gaussian_process": {
+        "cholesky": NAN,
+        "safe_cholesky, before training": above(0.2),
+        "safe_cholesky": below(0.01),
+    },
+    "whitening": {"eigh": NAN, "safe_sqrtm": above(0.75)},
     "attention": {"masked_fill, softmax": NAN, "masked_softmax": below(0.5)},
     "contrastive": {"before training": above(0.35), "torch": NAN, "safeops": below(0.32)},
     "grad_scaler": {

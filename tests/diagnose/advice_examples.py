@@ -13,6 +13,7 @@ from torch import nn, tensor
 
 import safeops as so
 
+from . import matrix_examples
 from .support import inf, leaf, nan
 
 KEEP = tensor([[True, False], [False, False]])
@@ -51,6 +52,7 @@ def apart(x):
 
 
 WITH_A_FIX = {
+    **matrix_examples.WITH_A_FIX,
     "log1mexp": on(lambda x: (1 - x.exp()).log(), -1e-9, -1.0),
     "logdiffexp": on(lambda x: (x.exp() - (x - 1).exp()).log(), 100.0),
     "log of exps": on(lambda x: (x.exp() + (2 * x).exp()).log(), -120.0),
@@ -218,6 +220,7 @@ def sgd(lr):
 HOLED, HUGE = tensor([1.0, nan]), tensor([[1e16], [3e16]])
 LOWEST = torch.finfo(torch.float32).min
 IN_WORDS = {
+    **matrix_examples.IN_WORDS,
     "squashed distribution": (squashed(tensor([1.0])), squashed(tensor([1 - 1e-6]))),
     "no class left": (
         masked(lambda x: D.Categorical(logits=x, validate_args=True).probs),
@@ -283,9 +286,9 @@ IN_WORDS = {
     "other edge": (on(torch.erfinv, 1.0), on(lambda x: x.clamp(max=0.999).erfinv(), 1.0)),
     "mask left in": (masked(lambda x: x), masked(lambda x: so.masked_sum(x, KEEP))),
     "tie": (
-        on(lambda m: torch.linalg.eigh(m)[1][0], [1.0, 0.0], [0.0, 1.0]),
+        on(lambda m: torch.linalg.eig(m)[1][0].abs(), [1.0, 0.0], [0.0, 1.0]),
         on(
-            lambda m: torch.linalg.eigh(m + 1e-3 * torch.rand(2).diag())[1][0],
+            lambda m: torch.linalg.eig(m + 1e-3 * torch.rand(2).diag())[1][0].abs(),
             [1.0, 0.0],
             [0.0, 1.0],
         ),
@@ -339,8 +342,8 @@ IN_WORDS = {
         on(lambda w: (so.masked_standardize(HUGE, None, dim=0) * w) ** 4, 1.0),
     ),
     "singular": (
-        on(torch.linalg.cholesky, [1.0, 1.0], [1.0, 1.0]),
-        on(lambda m: torch.linalg.cholesky(m + 1e-3 * torch.eye(2)), [1.0, 1.0], [1.0, 1.0]),
+        on(torch.linalg.inv, [1.0, 1.0], [1.0, 1.0]),
+        on(lambda m: torch.linalg.inv(m + 1e-3 * torch.eye(2)), [1.0, 1.0], [1.0, 1.0]),
     ),
     "outside": (on(torch.log, -2.0), on(lambda x: x.exp().log(), -2.0)),
     "cut off": (on(lambda x: x.relu().log(), -2.0), on(lambda x: F.softplus(x).log(), -2.0)),

@@ -208,7 +208,7 @@ def check_one_rank_may_watch():
 def check_sharded_tensors():
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     failures = []
-    for spec in SPECS:
+    for spec in (spec for spec in SPECS if not spec.batched):
         inputs, extras = spec.ordinary(torch.float32, shape=(5, 7))
         value, gradients = spec.evaluate(inputs, extras)
         for axis in (0, 1):

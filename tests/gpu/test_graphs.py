@@ -24,6 +24,7 @@ def captured(step, device, warm_up=True):
     return lambda: (graph.replay(), results)[1]
 
 
+@pytest.mark.specs(where=lambda spec: not spec.waits)
 def test_a_captured_graph_follows_new_inputs(spec, path, device):
     inputs, extras = spec.ordinary(device=device)
     grad = torch.ones_like(spec.call(*inputs, *extras))

@@ -20,6 +20,7 @@ def waiting_is_an_error(device):
         set_mode("default")
 
 
+@pytest.mark.specs(where=lambda spec: not spec.waits)
 def test_never_waits_for_the_device(spec, path, device):
     inputs, extras = spec.ordinary(device=device)
     with so.set_fusion("off"):

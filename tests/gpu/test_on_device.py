@@ -33,7 +33,7 @@ def assert_right(function, *inputs):
     assert any(kernel.is_trusted for kernel in kernels._kernels.values())
 
 
-@pytest.mark.specs(where=lambda spec: not spec.elementwise)
+@pytest.mark.specs(where=lambda spec: not (spec.elementwise or spec.batched))
 def test_long_rows(spec, device, request):
     chosen = ("masked_softmax", "cross_entropy", "masked_var", "sqrt_diff_loss", "segment_mean")
     if spec.id not in chosen and not request.config.getoption("--exhaustive"):

@@ -81,7 +81,7 @@ def test_backward_uses_what_a_saved_tensor_hook_returns(spec, path, device):
 def test_strides(spec, path, device):
     inputs, extras = spec.ordinary(device=device, shape=(4, 6))
     gapped = [torch.stack([x, x], -1)[..., 0] for x in inputs]
-    layouts = [gapped, [x.T.contiguous().T for x in inputs], [x[:1].expand_as(x) for x in inputs]]
+    layouts = [gapped, [x.mT.contiguous().mT for x in inputs], [x[:1].expand_as(x) for x in inputs]]
     # Other layouts need kernels of their own, which the tests of fusion cover.
     for strided in layouts if path == "plain" else layouts[:1]:
         dense = [x.contiguous() for x in strided]
@@ -108,7 +108,7 @@ def test_empty_and_0d(spec, path, device):
         inputs, extras = spec.ordinary(device=device, shape=shape)
         value, gradients = spec.evaluate(inputs, extras)
         assert value.isfinite().all()
-        assert [g.shape for g in gradients] == [shape] * len(inputs)
+        assert [g.shape for g in gradients] == [x.shape for x in inputs]
 
 
 class RefuseOtherDevices(TorchDispatchMode):

@@ -41,6 +41,8 @@ def _kinds(tensors):
 
 @pytest.mark.parametrize(("ship", "dtype"), FORMATS)
 def test_values(spec, ship, dtype):
+    if spec.batched and not spec.fused and ship in (formats.onnx, formats.onnx_by_tracing):
+        pytest.skip("ONNX has no factorisations")
     # A trace knows no sizes, so it must not mistake a batch of 1 for an axis that broadcasts.
     batch = 1 if ship in (formats.trace, formats.onnx_by_tracing) else 4
     examples = _operands(spec, (batch, 5), dtype)

@@ -71,12 +71,16 @@ class Spec:
     fused_on_gpu: bool = False
     #: Whether CI compiles it in every dtype.
     core: bool = False
+    #: Whether it waits for a CUDA device, as torch's own factorisation does.
+    waits: bool = False
 
     #: What mpmath has answered, since every path asks the same.
     _known: dict = field(default_factory=dict, init=False, repr=False)
 
     shape = ()
     elementwise = False
+    #: Whether an input is a batch of small matrices or vectors, whatever shape is asked for.
+    batched = False
 
     @property
     def id(self):

@@ -51,7 +51,9 @@ class Session:
         self._buckets: list[Bucket] = []
 
     def size(self, bucket: Bucket) -> Any:
-        """A new symbol for any size in the bucket."""
+        """A new symbol for any size in the bucket, unless that holds only one."""
+        if bucket.least == bucket.most:
+            return bucket.least
         source = ConstantSource(f"size{len(self._buckets)}")
         self._buckets.append(bucket)
         symbol: Any = self._shapes.create_symbol(

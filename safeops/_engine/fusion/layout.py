@@ -93,15 +93,17 @@ class Intake(NamedTuple):
 class Layout:
     """The blocks of a call. Axes count from the end."""
 
-    def __init__(self, tensors: Sequence[Tensor], dims: Sequence[int], most: int) -> None:
-        """Gaps start blocks only if that makes no more than `most`."""
+    def __init__(
+        self, tensors: Sequence[Tensor], dims: Sequence[int], most: int, fixed: Sequence[int] = ()
+    ) -> None:
+        """Gaps start blocks only if that makes no more than `most`. Each `fixed` axis is one."""
         self.rank = max(x.ndim for x in tensors)
         self.size = {
             axis: max(x.shape[axis] for x in tensors if x.ndim >= -axis)
             for axis in range(-self.rank, 0)
-        }
+        } | dict(enumerate(fixed, -len(fixed)))
         axes = [axis for axis, size in self.size.items() if size > 1]
-        for x in tensors:
+        for x in () if fixed else tensors:
             if all(_extent(x, axis) is Extent.FULL for axis in axes):
                 axes.sort(key=x.stride, reverse=True)
                 break
@@ -109,7 +111,8 @@ class Layout:
         def merged(gaps: set[int]) -> list[list[int]]:
             def treatment(axis: int) -> tuple[object, ...]:
                 gaps_before = len(gaps.intersection(axes[: axes.index(axis)]))
-                return axis in dims, gaps_before, *(_extent(x, axis) for x in tensors)
+                apart = max(axis, -len(fixed) - 1)
+                return axis in dims, gaps_before, apart, *(_extent(x, axis) for x in tensors)
 
             return [list(block) for _, block in itertools.groupby(axes, treatment)]
 

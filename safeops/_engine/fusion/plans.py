@@ -53,7 +53,8 @@ def _new_plan(op: Operator, call: Call, operands: Operands) -> Plan | None:
     tensors = [x for x in operands if x is not None]
     if not (op.fusable and op.aligned and op.results == 1 and all(x.numel() for x in tensors)):
         return None
-    layout, gpu = Layout(tensors, call.dims, tiling.MAX_BLOCKS), fusion.is_gpu(tensors[0])
+    layout = Layout(tensors, call.dims, tiling.MAX_BLOCKS, op.fixed_sizes)
+    gpu = fusion.is_gpu(tensors[0])
     if len(layout.blocks) > tiling.MAX_BLOCKS:
         return None
     binned = layout
@@ -185,13 +186,17 @@ class Plan:
         self, gpu: bool, intakes: Sequence[Any], wanted: Sequence[int]
     ) -> tuple[tiling.Bucket, ...]:
         sizes = self._layout.block_sizes
+        fixed = [tiling.Bucket(size, size, size) for size in self._op.fixed_sizes]
+        free = sizes[: len(sizes) - len(fixed)]
         if not gpu:
-            return tiling.for_cpu(len(sizes))
+            return *tiling.for_cpu(len(free)), *fixed
         reduced = set(self._layout.dims if self._segments is None else ())
         for wrt in wanted:
             # The gradient of an input that was broadcast is a sum.
             extents = intakes[wrt].form.extents or [Extent.ONE] * len(sizes)
             reduced |= {i for i, e in enumerate(extents, -len(sizes)) if e is Extent.ONE}
+        if fixed:
+            return *tiling.for_gpu(free, {i + len(fixed) for i in reduced}, False), *fixed
         steps = [*sizes[-1:], *self._binned.block_sizes[-1:]]
         for intake in intakes:
             if intake and intake.form.has_rows:
