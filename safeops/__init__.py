@@ -6,25 +6,34 @@ from . import _cpu, _names, nn  # noqa: F401
 from ._diagnose import NonFiniteError, audit, detect, explain, guard
 from ._diagnose.watch import DomainError, watch
 from ._engine.fusion import set_fusion
+from ._losses.bernoulli import binary_cross_entropy
 from ._losses.binary import binary_cross_entropy_with_logits, sigmoid_focal_loss
+from ._losses.boxes import box_iou_loss
+from ._losses.counts import negative_binomial_nll_loss, poisson_nll_loss
 from ._losses.cross_entropy import cross_entropy, softmax_focal_loss
 from ._losses.dice import dice_loss
+from ._losses.gaussian import gaussian_nll_loss
 from ._losses.kl_div import kl_div
 from ._losses.regression import huber_loss, l1_loss, logcosh_loss, mse_loss
 from ._losses.rmse import rmse_loss
 from ._losses.softmax_entropy import softmax_entropy, softmax_kl
 from ._losses.sqrt_diff import sqrt_diff_loss
+from ._losses.tokens import token_log_probs
 from ._ops.angles import angle_between, safe_cosine_similarity
 from ._ops.cdist import safe_cdist
 from ._ops.cholesky import psd_logdet, safe_cholesky
+from ._ops.clipping import clip_grad_norm_
 from ._ops.decompositions import safe_eigh, safe_svd
 from ._ops.exponentials import exprel, safe_exp, safe_expm1
 from ._ops.extremes import masked_amax, masked_amin
 from ._ops.hyperbolic import logcosh, safe_acosh, safe_atanh, stable_tanh, tanh_log_det
 from ._ops.log_arithmetic import log1mexp, logdiffexp, safe_logaddexp
+from ._ops.log_beta import log_beta
+from ._ops.log_ratio import log_ratio
 from ._ops.logarithms import safe_log, safe_log1p, safe_log2, safe_log10, safe_xlog1py, safe_xlogy
 from ._ops.logcumsumexp import safe_logcumsumexp
 from ._ops.nearest_rotation import nearest_rotation
+from ._ops.normal import log_ndtr_diff, normal_kl
 from ._ops.norms import safe_norm, safe_normalize, safe_pairwise_distance, safe_rms
 from ._ops.piecewise import piecewise
 from ._ops.polar import safe_abs, safe_angle, safe_atan2, safe_hypot
@@ -65,20 +74,27 @@ __all__ = [
     "NonFiniteError",
     "angle_between",
     "audit",
+    "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "box_iou_loss",
     "clamp_eigenvalues",
+    "clip_grad_norm_",
     "cross_entropy",
     "detect",
     "dice_loss",
     "explain",
     "exprel",
+    "gaussian_nll_loss",
     "guard",
     "huber_loss",
     "inverse_softplus",
     "kl_div",
     "l1_loss",
     "log1mexp",
+    "log_beta",
     "log_i0",
+    "log_ndtr_diff",
+    "log_ratio",
     "log_softplus",
     "logcosh",
     "logcosh_loss",
@@ -96,8 +112,11 @@ __all__ = [
     "matrix_to_rotvec",
     "mse_loss",
     "nearest_rotation",
+    "negative_binomial_nll_loss",
     "nn",
+    "normal_kl",
     "piecewise",
+    "poisson_nll_loss",
     "psd_logdet",
     "rmse_loss",
     "rotation_angle",
@@ -166,6 +185,7 @@ __all__ = [
     "stable_softplus",
     "stable_tanh",
     "tanh_log_det",
+    "token_log_probs",
     "watch",
 ]
 

@@ -1,15 +1,20 @@
 """The losses as modules. Each ``forward`` takes ``(input, target, *, mask=None)``.
 
-A module that torch has keeps its name, its positional arguments and its buffers.
+A distribution's second parameter goes to ``forward`` by keyword. A module that torch has
+keeps its name, its positional arguments and its buffers.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ._losses import bernoulli as _bernoulli
 from ._losses import binary as _binary
+from ._losses import boxes as _boxes
+from ._losses import counts as _counts
 from ._losses import cross_entropy as _cross_entropy
 from ._losses import dice as _dice
+from ._losses import gaussian as _gaussian
 from ._losses import kl_div as _kl_div
 from ._losses import regression as _regression
 from ._losses import rmse as _rmse
@@ -22,23 +27,43 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup
 
+    from ._losses.boxes import BoxKind
     from ._losses.kl_div import KlReduction
     from ._losses.pointwise import Reduction
 
 __all__ = [
+    "BCELoss",
     "BCEWithLogitsLoss",
+    "BoxIoULoss",
     "CrossEntropyLoss",
     "DiceLoss",
+    "GaussianNLLLoss",
     "HuberLoss",
     "KLDivLoss",
     "L1Loss",
     "LogCoshLoss",
     "MSELoss",
+    "NegativeBinomialNLLLoss",
+    "PoissonNLLLoss",
     "RMSELoss",
     "SigmoidFocalLoss",
     "SoftmaxFocalLoss",
     "SqrtDiffLoss",
 ]
+
+
+class BCELoss(_LossModule, function=_bernoulli.binary_cross_entropy):
+    """:func:`safeops.binary_cross_entropy` as a module."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        max_slope: float | None = None,
+        reduction: Reduction = "mean",
+        group: ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(weight=weight, max_slope=max_slope, reduction=reduction, group=group)
 
 
 class BCEWithLogitsLoss(_LossModule, function=_binary.binary_cross_entropy_with_logits):
@@ -53,6 +78,19 @@ class BCEWithLogitsLoss(_LossModule, function=_binary.binary_cross_entropy_with_
         group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(weight=weight, reduction=reduction, pos_weight=pos_weight, group=group)
+
+
+class BoxIoULoss(_LossModule, function=_boxes.box_iou_loss):
+    """:func:`safeops.box_iou_loss` as a module."""
+
+    def __init__(
+        self,
+        *,
+        kind: BoxKind = "giou",
+        reduction: Reduction = "mean",
+        group: ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(kind=kind, reduction=reduction, group=group)
 
 
 class CrossEntropyLoss(_LossModule, function=_cross_entropy.cross_entropy):
@@ -90,6 +128,27 @@ class DiceLoss(_LossModule, function=_dice.dice_loss):
         group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(dim=dim, smooth=smooth, reduction=reduction, group=group)
+
+
+class GaussianNLLLoss(_LossModule, function=_gaussian.gaussian_nll_loss):
+    """:func:`safeops.gaussian_nll_loss` as a module."""
+
+    _second_parameter = "log_var"
+
+    def __init__(
+        self,
+        *,
+        full: bool = False,
+        reduction: Reduction = "mean",
+        group: ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(full=full, reduction=reduction, group=group)
+
+    @_gaussian.refuses_var
+    def forward(  # type: ignore[override]
+        self, input: Tensor, target: Tensor, *, log_var: Tensor | float, mask: Tensor | None = None
+    ) -> Tensor:
+        return self._call(input, target, log_var=log_var, mask=mask)
 
 
 class HuberLoss(_LossModule, function=_regression.huber_loss):
@@ -139,6 +198,38 @@ class MSELoss(_LossModule, function=_regression.mse_loss):
 
     def __init__(self, *, reduction: Reduction = "mean", group: ProcessGroup | None = None) -> None:
         super().__init__(reduction=reduction, group=group)
+
+
+class NegativeBinomialNLLLoss(_LossModule, function=_counts.negative_binomial_nll_loss):
+    """:func:`safeops.negative_binomial_nll_loss` as a module."""
+
+    _second_parameter = "log_shape"
+
+    def __init__(self, *, reduction: Reduction = "mean", group: ProcessGroup | None = None) -> None:
+        super().__init__(reduction=reduction, group=group)
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        log_shape: Tensor | float,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        return self._call(input, target, log_shape=log_shape, mask=mask)
+
+
+class PoissonNLLLoss(_LossModule, function=_counts.poisson_nll_loss):
+    """:func:`safeops.poisson_nll_loss` as a module."""
+
+    def __init__(
+        self,
+        *,
+        full: bool = False,
+        reduction: Reduction = "mean",
+        group: ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(full=full, reduction=reduction, group=group)
 
 
 class RMSELoss(_LossModule, function=_rmse.rmse_loss):

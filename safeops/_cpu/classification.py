@@ -13,6 +13,7 @@ from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
 from .._engine.shortcuts import Found, register
 from .._losses.classification import Batch, ClassLoss
 from .._losses.cross_entropy import CrossEntropy, SmoothedCrossEntropy, SoftmaxFocalLoss
+from .._losses.tokens import TokenLogProbs
 from .masses import Masses
 from .tools import if_small, lowest, or_nan, where_positive
 
@@ -79,6 +80,8 @@ def _pick(op: ClassLoss, call: Call, *operands: Any) -> tuple[Picked] | None:
     if is_mixed or not (dims := batch.class_dims()):
         return None
     target, share = _shares(op, batch, dims[0])
+    if isinstance(op, TokenLogProbs):
+        share.neg_()
     softmax = Masses(along := call._replace(dims=dims), batch.logits, None)
     masses = softmax.masses
     hit = masses.gather(dims[0], target)
@@ -123,4 +126,6 @@ def _gradient(op: ClassLoss, call: Call, wrt: int, grad: Tensor, x: Tensor, *res
     return rows.gradient(x, slope, floor, smoothing - floor - miss)
 
 
-register((CrossEntropy, SoftmaxFocalLoss, SmoothedCrossEntropy), _value, _gradient, _pick)
+register(
+    (CrossEntropy, SoftmaxFocalLoss, SmoothedCrossEntropy, TokenLogProbs), _value, _gradient, _pick
+)

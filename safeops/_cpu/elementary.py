@@ -29,8 +29,8 @@ from .tools import (
 )
 
 
-def _exp_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    slope = x.exp()
+def _exp_gradient(op: SafeExp, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    slope = x.exp() if op.max_slope is None else x.exp().clamp_max_(op.max_slope)
     return distrust_below(slope, slope).mul_(grad)
 
 
@@ -44,7 +44,7 @@ def _exprel_gradient(grad: Tensor, x: Tensor) -> Tensor | None:
     return distrust_below(distrust_below(slope, slope), x.abs(), 2.0**-13).mul_(grad)
 
 
-unary((SafeExp, SafeExpm1), gradient=_exp_gradient)
+register((SafeExp, SafeExpm1), gradient=_exp_gradient)
 unary(Exprel, lambda x: x.expm1().div_(x), _exprel_gradient)
 
 

@@ -108,4 +108,4 @@ _STANDARDIZE = _shortcut(
 )
 register((MaskedVar, SafeVar), *_VAR)
 register((MaskedStd, SafeStd), *STD)
-register(MaskedStandardize, *_STANDARDIZE)
+register(MaskedStandardize, *_STANDARDIZE._replace(when=lambda op, call: op.min_std is None))

@@ -24,6 +24,8 @@ class LossModule(torch.nn.Module):
     _function: ClassVar[Callable[..., Tensor]]
     _means: ClassVar[tuple[str, ...]] = ("mean",)
     _takes_labels: ClassVar[bool] = False
+    #: The tensor that `forward` takes by keyword, if any.
+    _second_parameter: ClassVar[str | None] = None
     _option_names: tuple[str, ...]
 
     def __init_subclass__(cls, function: Callable[..., Tensor] | None = None) -> None:
@@ -55,15 +57,20 @@ class LossModule(torch.nn.Module):
         check_reduction(name, reduction, group, self._means)
         if trial:
             # An empty batch compiles no kernel, and unreduced it gives `watch` nothing to report.
-            nothing = torch.empty(0, 2, device="cpu")
+            nothing = torch.empty(0, 4, device="cpu")
             labels = nothing[:, 0].long() if self._takes_labels else nothing
+            if self._second_parameter:
+                trial[self._second_parameter] = nothing
             function(nothing, labels, reduction="none", **trial)
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
 
+    def _call(self, input: Tensor, target: Tensor, **tensors: Any) -> Tensor:
+        return type(self)._function(input, target, **tensors, **self._options())
+
     def forward(self, input: Tensor, target: Tensor, *, mask: Tensor | None = None) -> Tensor:
-        return type(self)._function(input, target, mask=mask, **self._options())
+        return self._call(input, target, mask=mask)
 
     def extra_repr(self) -> str:
         shown = {k: v for k, v in self._options().items() if k not in _TENSOR_OPTIONS}

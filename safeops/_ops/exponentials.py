@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._engine import check
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
@@ -22,11 +23,17 @@ _EXPONENTS = (-60, 2000)
 class SafeExp(Elementwise):
     counterpart = "exp"
 
+    max_slope: float | None
+
     def value(self, call: Call, x: Tensor) -> Tensor:
         return x.exp()
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        return split_exp(x).times(grad)
+        if self.max_slope is None:
+            return split_exp(x).times(grad)
+        steep = x.exp() > self.max_slope
+        gentle = split_exp(torch.where(steep, 0, x)).times(grad)
+        return torch.where(steep, grad * self.max_slope, gentle)
 
 
 class SafeExpm1(SafeExp):
@@ -57,7 +64,7 @@ class Exprel(Elementwise):
         return branch(x.abs() < 1.4, lambda x, grad: grad * _exprel_slope(x), away, x, grad)
 
 
-def safe_exp(input: Tensor) -> Tensor:
+def safe_exp(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     """``exp(input)``, which saturates instead of overflowing.
 
     ``torch.exp`` is inf from 88.7 up in float32, and its gradient there is NaN even if the result
@@ -71,15 +78,17 @@ def safe_exp(input: Tensor) -> Tensor:
 
     Args:
         input: The exponents.
+        max_slope: Caps the slope, so that one large exponent can't swamp a batch's gradient. The
+            value doesn't change.
 
     Edges:
         A result that doesn't fit is ``finfo.max``, and keeps its gradient. At -inf the value and
         the gradient are 0; at inf the value is inf.
     """
-    return run(SafeExp(), input)
+    return run(SafeExp(check.optional_number("safe_exp", "max_slope", max_slope, above=0)), input)
 
 
-def safe_expm1(input: Tensor) -> Tensor:
+def safe_expm1(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     """``exp(input) - 1``, exact near 0, which saturates instead of overflowing.
 
     ``torch.expm1`` overflows, and takes its gradient from the rounded result, so that it is 0 from
@@ -93,12 +102,15 @@ def safe_expm1(input: Tensor) -> Tensor:
 
     Args:
         input: The exponents.
+        max_slope: Caps the slope, so that one large exponent can't swamp a batch's gradient. The
+            value doesn't change.
 
     Edges:
         A result that doesn't fit is ``finfo.max``, and keeps its gradient. At -inf the value is -1
         with gradient 0; at inf it is inf.
     """
-    return run(SafeExpm1(), input)
+    max_slope = check.optional_number("safe_expm1", "max_slope", max_slope, above=0)
+    return run(SafeExpm1(max_slope), input)
 
 
 def exprel(input: Tensor) -> Tensor:

@@ -86,9 +86,20 @@ class MaskedStd(SpreadOperator):
 class MaskedStandardize(SpreadOperator):
     reduces = False
 
+    min_std: float | None
+
+    def is_floored(self, deviations: Deviations) -> Tensor:
+        """Which rows are divided by `min_std`."""
+        std = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std())
+        return deviations.unscaled(std, power=1) < self.min_std
+
     def value(self, call: Call, *operands: Any) -> Tensor:
         deviations = self.deviations(call, *operands)
-        inverse = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std().reciprocal())
+        std, scale = deviations.nonzero_std(), deviations.moments.scale
+        if self.min_std is not None:
+            floor = (torch.ones_like(std) if scale is None else scale) * self.min_std
+            std = torch.where(self.is_floored(deviations) & (floor > 0), floor, std)
+        inverse = torch.where(deviations.is_degenerate(), 0, std.reciprocal())
         return deviations.rows.keep(deviations.values() * inverse)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
@@ -104,10 +115,16 @@ class MaskedStandardize(SpreadOperator):
         shared = through_mean + values * (through_std * inverse)
         result = (grad - deviations.weigh(shared, moments.heaviest)) * inverse
         result = result if moments.scale is None else result * moments.scale
+        if self.min_std is not None:
+            centred = grad - deviations.weigh(through_mean, moments.heaviest)
+            result = torch.where(self.is_floored(deviations), centred / self.min_std, result)
         return result if unit is None else result * unit
 
+    def has_no_slope(self, deviations: Deviations) -> Tensor:
+        return deviations.is_degenerate() if self.min_std is None else deviations.is_undefined()
+
     def outside(self, call: Call, *operands: Any) -> Tensor:
-        return self.deviations(call, *operands).is_degenerate()
+        return self.has_no_slope(self.deviations(call, *operands))
 
 
 class SafeVar(MaskedVar):
@@ -224,6 +241,7 @@ def masked_standardize(
     dim: int | Sequence[int] | None,
     *,
     correction: float = 0,
+    min_std: float | None = None,
     group: ProcessGroup | None = None,
 ) -> Tensor:
     """``(input - mean) / std`` over the elements that ``mask`` keeps, and 0 at the others.
@@ -242,13 +260,16 @@ def masked_standardize(
         mask: As in :func:`masked_mean`. Float weights count in the mean and the variance.
         dim: The axes that share a mean and a variance, or ``None`` for all.
         correction: As in :func:`masked_var`.
+        min_std: Where the standard deviation is below this, the divisor is this constant, so that
+            rounding noise isn't blown up to 1.
         group: A process group whose ranks' elements all count in the mean and the variance.
 
     Edges:
         Value and gradient are 0 at masked-out elements, for constant data, and where the
-        variance's denominator is 0 or negative.
+        variance's denominator is 0 or negative. With ``min_std``, constant data is no edge.
     """
-    op = MaskedStandardize(_checked("masked_standardize", correction))
+    min_std = check.optional_number("masked_standardize", "min_std", min_std, above=0)
+    op = MaskedStandardize(_checked("masked_standardize", correction), min_std)
     return run_masked(op, input, mask, dim, weights=True, group=group)
 
 

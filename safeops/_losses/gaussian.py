@@ -1,0 +1,102 @@
+"""The negative log-likelihood of a normal distribution."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._numerics.normal import LOG_ROOT_2_PI
+from .._numerics.residual import Residual
+from .companions import parameter
+from .pointwise import PointwiseLoss, Reduction, floored, run_loss
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+P = ParamSpec("P")
+
+
+class GaussianNllLoss(PointwiseLoss):
+    arguments = ("input", "target", "log_var")
+
+    full: bool
+
+    def term(self, weight: Tensor, x: Tensor, y: Tensor, log_var: Tensor) -> Tensor:
+        residual = Residual(x, y, log_var)
+        misfit = torch.where(residual.is_infinite(), math.inf, residual.half_square(weight))
+        width = weight * 0.5 * log_var
+        width = width + weight * LOG_ROOT_2_PI if self.full else width
+        total = floored(width, weight, log_var, log_var) + misfit
+        return torch.where((misfit == math.inf) & (log_var == log_var), misfit, total)
+
+    def term_gradient(
+        self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, log_var: Tensor
+    ) -> Tensor:
+        residual = Residual(x, y, log_var)
+        if wrt == 2:
+            return grad * 0.5 - residual.half_square(grad)
+        return residual.slope(-grad if wrt else grad)
+
+
+def refuses_var(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Answers torch's call, with `var` by name or as a further positional argument."""
+    positional = function.__code__.co_argcount
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if len(args) > positional or "var" in kwargs:
+            raise TypeError(
+                "gaussian_nll_loss: takes log_var by name, got var or a third positional argument. "
+                "A variance at or below 0 has no gradient to come back with, so predict its "
+                "logarithm and pass log_var=. For a fixed variance, pass log_var=var.log()."
+            )
+        return function(*args, **kwargs)
+
+    return checked
+
+
+@refuses_var
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    log_var: Tensor | float,
+    full: bool = False,
+    reduction: Reduction = "mean",
+    mask: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Tensor:
+    """``(log_var + (input - target)**2 / exp(log_var)) / 2``, with no floor on the variance.
+
+    torch's clamps the variance at 1e-6, which changes the loss of any data on a small scale.
+    Written out, it is NaN once the variance underflows.
+
+    >>> x, log_var = torch.ones(1), torch.tensor([-200.0])
+    >>> (log_var + (x - x).square() / log_var.exp()).mean() / 2
+    tensor(nan)
+    >>> so.gaussian_nll_loss(x, x, log_var=log_var)
+    tensor(-100.)
+
+    Args:
+        input: The predicted means.
+        target: The observations, which broadcast to the input's shape.
+        log_var: The logarithms of the variances, which broadcast to the input's shape.
+        full: Whether to add the constant ``log(2 * pi) / 2``.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        mask: Which terms count, or their weights, as in :func:`masked_mean`.
+        group: A process group whose ranks' terms all count in the mean.
+
+    Edges:
+        A loss that doesn't fit saturates and keeps its gradient. A ``log_var`` of -inf gives -inf
+        for a perfect fit and inf for any other. A mean of nothing is 0.
+    """
+    name = "gaussian_nll_loss"
+    log_var = parameter(name, "log_var", log_var, input)
+    options = (check.flag(name, "full", full),)
+    return run_loss(GaussianNllLoss, options, input, target, reduction, mask, group, log_var)

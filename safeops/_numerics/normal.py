@@ -1,0 +1,140 @@
+"""The mass of the standard normal distribution on an interval."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine.arithmetic import clamp_finite
+from .elementary import difference_error, polynomial
+
+LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
+_DENSITY_AT_0 = 1 / math.sqrt(2 * math.pi)
+
+# (1 + t) * ndtr(-t) / density(t) in powers of (t - 4) / (t + 4), for t from 0 up, from
+# `scripts/fit_coefficients.py`.
+_MILLS = {
+    torch.float32: [
+        1.1832619046191672,
+        -0.24239966768236437,
+        0.03509259830982135,
+        0.07169027634413015,
+        -0.080716494582616,
+        0.04496154429607442,
+        -0.012501931185001511,
+        -0.0007264806856143278,
+        0.001666408741832976,
+        -0.0002155493674616021,
+        -0.00014542572650367712,
+        3.2810899389636963e-05,
+    ],
+    torch.float64: [
+        1.1832619145678034,
+        -0.24239967052180733,
+        0.035091880234747914,
+        0.07169048120135671,
+        -0.08070800967904801,
+        0.04495912907955541,
+        -0.012539103620477497,
+        -0.0007159509407866192,
+        0.001741848774490837,
+        -0.00023670147484589974,
+        -0.00022021557997499815,
+        5.3265566703279293e-05,
+        3.415882965473892e-05,
+        -8.601651640082263e-06,
+        -6.553390599426187e-06,
+        1.0096399962127908e-06,
+        1.3908196174637467e-06,
+        1.1381516028497087e-08,
+        -2.8698921161192715e-07,
+        -5.9176471926713914e-08,
+        5.081753236610078e-08,
+        2.2665244887729327e-08,
+        -6.577270844412554e-09,
+        -4.946772485089893e-09,
+        4.5048582892252513e-10,
+        5.202016936582969e-10,
+    ],
+}
+# An interval is narrow while half its width, and that times its midpoint, are at most this.
+# Any other holds over 0.4 of the mass below its upper end, so that a difference cancels little.
+_NARROW = 0.75
+_HERMITE_TERMS = {torch.float32: 7, torch.float64: 13}
+
+
+def _scaled_mills(t: Tensor) -> Tensor:
+    return polynomial(1 - 8 / (t + 4), _MILLS[t.dtype])
+
+
+def _mean_density(tilt: Tensor, half: Tensor) -> Tensor:
+    """Over a narrow interval, relative to its midpoint's. `tilt` is midpoint times half width."""
+    # He(n, midpoint) * half**n for even n, by the recurrence of the Hermite polynomials.
+    p, q = tilt * tilt, half * half
+    terms, qq = [torch.ones_like(p), p - q], q * q
+    for n in range(2, 2 * _HERMITE_TERMS[p.dtype], 2):
+        terms.append((p - (2 * n + 1) * q) * terms[-1] - n * (n - 1) * qq * terms[-2])
+    total = terms[-1] * (1 / math.factorial(2 * len(terms) - 1))
+    for k in range(len(terms) - 2, -1, -1):
+        total = total + terms[k] * (1 / math.factorial(2 * k + 1))
+    return total
+
+
+class Interval:
+    """From b up to a, mirrored so that its midpoint is at most 0.
+
+    It is narrow, or else lies across 0, or else in the lower tail. Each formula gets harmless
+    inputs where it isn't chosen, so that it adds no NaN to a derivative.
+    """
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self.mirrored = mirrored = a + b > 0
+        high, low = torch.where(mirrored, -b, a), torch.where(mirrored, -a, b)
+        self._width = width = clamp_finite(high - low)
+        self._high, self._low = high, low = clamp_finite(high), clamp_finite(low)
+        self._middle = middle = high * 0.5 + low * 0.5
+        # density(low) / density(high) is exp of this, which would magnify its factors' rounding.
+        error = difference_error(high, low) * middle
+        error = error + difference_error(high * 0.5, low * -0.5) * width
+        self._drop = width * middle + error.clamp(-1, 1)
+
+        self._narrow = narrow = (width <= 2 * _NARROW) & (self._drop >= -2 * _NARROW)
+        self._across = across = ~narrow & (high > 0)
+        self._half = half = torch.where(narrow, width, 0) * 0.5
+        self._tilt = torch.where(narrow, self._drop, 0) * 0.5
+        self._mean_density = _mean_density(self._tilt, half)
+
+        near, far = torch.where(high > 0, high, -high), -low
+        far = torch.where(narrow, 1, far)
+        self._span = 1 + near
+        beyond_near = _scaled_mills(near)
+        beyond_far = _scaled_mills(far) * (self._span / (1 + far)) * self._drop.exp()
+        #: The mass of an interval in the tail is this times density(high) / span.
+        self._body = torch.where(narrow | across, 1, beyond_near - beyond_far)
+        density = (-0.5 * near * near).exp() * _DENSITY_AT_0
+        self._tails = torch.where(across, density * (beyond_near + beyond_far) / self._span, 0)
+
+    def log_mass(self) -> Tensor:
+        narrow, across, rest = self._narrow, self._across, 1 - self._tails
+        size = torch.where(narrow, self._width, self._span)
+        shape = torch.where(narrow, self._mean_density, torch.where(across, rest, self._body))
+        centre, log_size = torch.where(narrow, self._middle, self._high), size.log()
+        scale = torch.where(narrow, log_size, -log_size) - LOG_ROOT_2_PI - 0.5 * centre * centre
+        # Next to 1, `rest` has lost digits of the tails, which one term of the series puts back.
+        return shape.log() + torch.where(across, ((1 - rest) - self._tails) / rest, scale)
+
+    def density_over_mass(self, at_high: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+        """At one end, as an exponent, a factor and two divisors."""
+        narrow, across = self._narrow, self._across
+        end = torch.where(across, torch.where(at_high, self._high, self._low), 0)
+        from_middle = torch.where(at_high, -self._tilt, self._tilt) - 0.5 * self._half.square()
+        wide = torch.where(across, -0.5 * end * end, torch.where(at_high, 0, self._drop))
+        factor = torch.where(narrow, 1, torch.where(across, _DENSITY_AT_0, self._span))
+        shape = torch.where(across, 1 - self._tails, self._body)
+        divisors = (
+            torch.where(narrow, self._width, 1),
+            torch.where(narrow, self._mean_density, shape),
+        )
+        return torch.where(narrow, from_middle, wide), factor, divisors

@@ -1,0 +1,68 @@
+"""The logarithm of the beta function."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine.arithmetic import clamp_finite
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.dtypes import SMALLEST, widen
+from .._engine.entry import run
+from .._numerics.gamma import digamma_rise, log_factorial_remainder, log_rising_remainder
+from .._numerics.product import product
+
+
+def _inside(call: Call, position: int, x: Tensor) -> Tensor:
+    return torch.where(x <= 0, SMALLEST[call.input_dtypes[position]], x)
+
+
+class LogBeta(Elementwise):
+    arguments = ("input", "other")
+
+    def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+        dtype, a, b = a.dtype, widen(_inside(call, 0, a)), widen(_inside(call, 1, b))
+        largest = torch.maximum(a, b)
+        low, high = clamp_finite(torch.minimum(a, b)), clamp_finite(largest)
+        # lgamma(low + 1) - lgamma(low + high + 1) + lgamma(high + 1), over `low`.
+        rising = log_rising_remainder(low, 1 / (high + 1), dtype)
+        shifted = log_factorial_remainder(low, dtype) - rising - (high / (1 + low)).log1p()
+        result = low * shifted + ((low / high).log1p() - low.log())
+        return torch.where(largest == math.inf, -math.inf, result)
+
+    def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        pair = _inside(call, 0, a), _inside(call, 1, b)
+        factors, divisors = digamma_rise(pair[wrt], pair[1 - wrt])
+        return product(-grad, *factors, over=divisors)
+
+    def flat(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
+        own = b if wrt else a
+        return (own <= 0) | (own == math.inf)
+
+    def outside(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+        return (a <= 0) | (b <= 0)
+
+
+def log_beta(input: Tensor | float, other: Tensor | float) -> Tensor:
+    """``lgamma(input) + lgamma(other) - lgamma(input + other)``, the beta function's logarithm.
+
+    Written out, two huge terms cancel as soon as one argument is large.
+
+    >>> a, b = torch.tensor([1e8]), torch.tensor([0.5])
+    >>> a.lgamma() + b.lgamma() - (a + b).lgamma()
+    tensor([0.])
+    >>> so.log_beta(a, b)
+    tensor([-8.6380])
+
+    Args:
+        input: One positive argument.
+        other: The other.
+
+    Edges:
+        An argument at or below 0 counts as the smallest positive number of its dtype, and has
+        gradient 0. An infinite one gives -inf.
+    """
+    return run(LogBeta(), input, other)

@@ -1,0 +1,132 @@
+"""Normal distributions: the mass on an interval, and the divergence of two."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._engine import check
+from .._engine.arithmetic import is_infinite
+from .._engine.call import Call
+from .._engine.definition import Elementwise
+from .._engine.entry import run
+from .._numerics.edges import log_of_smallest
+from .._numerics.elementary import Series, expm1, split_exp
+from .._numerics.exp_product import times_exp
+from .._numerics.normal import Interval
+from .._numerics.residual import Residual
+
+# Past this, exp(r) - 1 - r cancels about one bit.
+_SERIES_BELOW = 1.5
+# (exp(r) - 1 - r) / (2 * r**2) up to there.
+_half_exp_remainder = Series(lambda k: 0.5 / math.factorial(k + 2), 11, 19)
+
+
+class LogNdtrDiff(Elementwise):
+    arguments = ("input", "other")
+
+    fill: float | None
+
+    def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+        empty = a <= b
+        high = torch.where(empty, -a.abs(), a)
+        mass = Interval(high, torch.where(empty, -math.inf, b)).log_mass()
+        mass = torch.where(high == -math.inf, high, mass)
+        return torch.where(empty, mass + log_of_smallest(call.dtype), mass)
+
+    def infinite(self, call: Call, value: Tensor, *operands: Tensor) -> Tensor:
+        return is_infinite(operands[0]) & self.pole(call, *operands)
+
+    def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        interval = Interval(a, b)
+        at_high = interval.mirrored if wrt else ~interval.mirrored
+        exponent, factor, divisors = interval.density_over_mass(at_high)
+        return times_exp(exponent, -grad if wrt else grad, factor, over=divisors, like=a)
+
+    def pole(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+        return a <= b
+
+
+class NormalKl(Elementwise):
+    arguments = ("mean", "log_var", "prior_mean", "prior_log_var")
+
+    def value(
+        self, call: Call, mean: Tensor, log_var: Tensor, prior_mean: Tensor, prior_log_var: Tensor
+    ) -> Tensor:
+        r, half = log_var - prior_log_var, log_var * 0.5 - prior_log_var * 0.5
+        away = split_exp(r).times(r.new_full((), 0.5)) - (0.5 + half.clamp_max(1e4))
+        spread = torch.where(r.abs() < _SERIES_BELOW, r * _half_exp_remainder(r) * r, away)
+        return spread + Residual(mean, prior_mean, prior_log_var).half_square(r.new_ones(()))
+
+    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
+        mean, log_var, prior_mean, prior_log_var = operands
+        residual = Residual(mean, prior_mean, prior_log_var)
+        if wrt in (0, 2):
+            return residual.slope(-grad if wrt else grad)
+        r = log_var - prior_log_var
+        # From here on the exponential has swallowed the 1, and may overflow.
+        far = r > 50
+        factor = torch.where(far, 1, expm1(torch.where(far, 0, r)))
+        by_r = times_exp(torch.where(far, r, 0), grad, factor, r.new_full((), 0.5), like=r)
+        if wrt == 1:
+            return by_r
+        return -(by_r + residual.half_square(grad))
+
+
+def log_ndtr_diff(
+    input: Tensor | float, other: Tensor | float, *, fill: float | None = None
+) -> Tensor:
+    """``log(ndtr(input) - ndtr(other))``: the log-probability of a standard normal interval.
+
+    Written out, the difference is 0 for a bin in either tail, and cancels for a narrow one.
+
+    >>> upper, lower = torch.tensor([41.0, torch.inf]), torch.tensor([40.0, 10.0])
+    >>> torch.log(torch.special.ndtr(upper) - torch.special.ndtr(lower))
+    tensor([-inf, -inf])
+    >>> so.log_ndtr_diff(upper, lower)
+    tensor([-804.6085,  -53.2313])
+
+    Args:
+        input: The upper ends, as standard scores. They may be inf.
+        other: The lower ends, which may be -inf.
+        fill: The result where ``input`` is not above ``other``.
+
+    Edges:
+        Where ``input`` is not above ``other``, the value is ``fill``, by default
+        ``stable_log_ndtr(-abs(input)) + log1mexp(0)``, and both gradients are 0. An infinite end
+        has gradient 0.
+    """
+    return run(LogNdtrDiff(check.optional_number("log_ndtr_diff", "fill", fill)), input, other)
+
+
+def normal_kl(
+    mean: Tensor | float,
+    log_var: Tensor | float,
+    prior_mean: Tensor | float = 0.0,
+    prior_log_var: Tensor | float = 0.0,
+) -> Tensor:
+    """The KL divergence of a normal distribution from a normal prior, for each element.
+
+    It is ``(exp(r) - 1 - r + (mean - prior_mean)**2 / exp(prior_log_var)) / 2`` with
+    ``r = log_var - prior_log_var``. Written out, it is noise of either sign next to the prior, and
+    by way of a standard deviation it is inf once that underflows.
+
+    >>> mean, log_var = torch.zeros(2), torch.tensor([1e-5, -220.0])
+    >>> variance = log_var.exp()
+    >>> (variance - 1 - variance.log() + mean.square()).isfinite()
+    tensor([ True, False])
+    >>> so.normal_kl(mean, log_var)
+    tensor([2.5000e-11, 1.0950e+02])
+
+    Args:
+        mean: The distribution's means.
+        log_var: The logarithms of its variances.
+        prior_mean: The prior's means.
+        prior_log_var: The logarithms of the prior's variances.
+
+    Edges:
+        None, and it is never negative. A result that doesn't fit saturates and keeps its gradient.
+    """
+    return run(NormalKl(), mean, log_var, prior_mean, prior_log_var)
