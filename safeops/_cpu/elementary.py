@@ -167,7 +167,7 @@ def _acosh_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return where_positive(t, distrust_with(grad / divisor, divisor))
 
 
-unary(StableTanh, gradient=_tanh_gradient)
+unary(StableTanh, gradient=_tanh_gradient, bend=lambda x: x.tanh().mul_(number(-2, x)))
 unary(Logcosh, _logcosh)
 unary(TanhLogDet, lambda x: _logcosh(x).mul_(number(-2, x)))
 unary(SafeAcosh, _acosh, _acosh_gradient)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_nan
+from .._engine.public import public
 from .._numerics.edges import gap_below_one, log_of_smallest
 from .._numerics.product import product
 from .companions import fitting
@@ -83,6 +84,7 @@ class BinaryCrossEntropy(PointwiseLoss):
         return _is_wrong_edge(x, y) | (x < 0) | (x > 1) | (y < 0) | (y > 1)
 
 
+@public
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,

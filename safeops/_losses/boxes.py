@@ -12,6 +12,7 @@ from .._engine import check, compat
 from .._engine.arithmetic import any_of, is_infinite
 from .._engine.dtypes import has_headroom
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.aggregate import Aggregate
 from .._numerics.boxes import Overlap
 from .._numerics.product import product
@@ -72,6 +73,7 @@ def _coordinates(boxes: Tensor) -> Sequence[Tensor]:
     return [boxes[..., i] for i in range(4)] if compat.is_distributed(boxes) else boxes.unbind(-1)
 
 
+@public
 def box_iou_loss(
     input: Tensor,
     target: Tensor,

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_nan
 from .._engine.dtypes import cast, widen, widen_always
+from .._engine.public import public
 from .._numerics import gamma
 from .._numerics.elementary import difference_error, log1p, magnitude
 from .._numerics.exp_product import times_exp, times_exp_sum
@@ -155,6 +156,7 @@ class NegativeBinomialNllLoss(PointwiseLoss):
         return y < 0
 
 
+@public
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -191,6 +193,7 @@ def poisson_nll_loss(
     return run_loss(PoissonNllLoss, options, input, target, reduction, mask, group)
 
 
+@public
 def negative_binomial_nll_loss(
     input: Tensor,
     target: Tensor,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._engine import check
+from .._engine.public import public
 from .._numerics.normal import LOG_ROOT_2_PI
 from .._numerics.residual import Residual
 from .companions import parameter
@@ -61,6 +62,7 @@ def refuses_var(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     return checked
 
 
+@public
 @refuses_var
 def gaussian_nll_loss(
     input: Tensor,

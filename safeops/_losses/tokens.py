@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._engine import check
+from .._engine.public import public
 from .classification import Batch, run_class_loss
 from .cross_entropy import CrossEntropy
 
@@ -19,6 +20,7 @@ class TokenLogProbs(CrossEntropy):
         return -weights, counts
 
 
+@public
 def token_log_probs(
     input: Tensor, target: Tensor, *, mask: Tensor | None = None, ignore_index: int = -100
 ) -> Tensor:

@@ -96,9 +96,9 @@ class Interval:
         self._high, self._low = high, low = clamp_finite(high), clamp_finite(low)
         self._middle = middle = high * 0.5 + low * 0.5
         # density(low) / density(high) is exp of this, which would magnify its factors' rounding.
-        error = difference_error(high, low) * middle
-        error = error + difference_error(high * 0.5, low * -0.5) * width
-        self._drop = width * middle + error.clamp(-1, 1)
+        error = (difference_error(high, low) * middle).clamp(-1, 1)
+        error = error + (difference_error(high * 0.5, low * -0.5) * width).clamp(-1, 1)
+        self._drop = width * middle + error
 
         self._narrow = narrow = (width <= 2 * _NARROW) & (self._drop >= -2 * _NARROW)
         self._across = across = ~narrow & (high > 0)

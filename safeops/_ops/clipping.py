@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._engine import check, compat
 from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, wide_dtype
+from .._engine.public import public
 
 _NAME = "clip_grad_norm_"
 # Up to this power, float64 holds any sum of powers of float32s.
@@ -126,7 +127,7 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, types.GeneratorType):
         warnings.warn(
-            f"{_NAME}: parameters is a used-up generator, so nothing is clipped.", stacklevel=3
+            f"{_NAME}: parameters is a used-up generator, so nothing is clipped.", stacklevel=4
         )
     for parameter in listed:
         if not isinstance(parameter, Tensor):
@@ -168,6 +169,7 @@ def _clip(grads: list[Tensor], max_norm: float, p: float, error_if_nonfinite: bo
     return first.from_local(norm, first.device_mesh) if compat.is_distributed(first) else norm
 
 
+@public
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,

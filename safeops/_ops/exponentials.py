@@ -11,6 +11,7 @@ from .._engine import check
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.elementary import Series, branch, expm1, split_exp
 
 # (exprel(x) - 1) / x for |x| <= 1, and the slope of exprel for |x| <= 1.4.
@@ -64,6 +65,7 @@ class Exprel(Elementwise):
         return branch(x.abs() < 1.4, lambda x, grad: grad * _exprel_slope(x), away, x, grad)
 
 
+@public
 def safe_exp(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     """``exp(input)``, which saturates instead of overflowing.
 
@@ -88,6 +90,7 @@ def safe_exp(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     return run(SafeExp(check.optional_number("safe_exp", "max_slope", max_slope, above=0)), input)
 
 
+@public
 def safe_expm1(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     """``exp(input) - 1``, exact near 0, which saturates instead of overflowing.
 
@@ -113,6 +116,7 @@ def safe_expm1(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     return run(SafeExpm1(max_slope), input)
 
 
+@public
 def exprel(input: Tensor) -> Tensor:
     """``expm1(input) / input``, and 1 at 0.
 

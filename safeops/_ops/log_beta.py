@@ -12,6 +12,7 @@ from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.dtypes import SMALLEST, widen
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.gamma import digamma_rise, log_factorial_remainder, log_rising_remainder
 from .._numerics.product import product
 
@@ -46,6 +47,7 @@ class LogBeta(Elementwise):
         return (a <= 0) | (b <= 0)
 
 
+@public
 def log_beta(input: Tensor | float, other: Tensor | float) -> Tensor:
     """``lgamma(input) + lgamma(other) - lgamma(input + other)``, the beta function's logarithm.
 

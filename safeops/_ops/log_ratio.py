@@ -11,6 +11,7 @@ from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.dtypes import LARGEST, SMALLEST
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.elementary import log1p_of_fraction
 
 
@@ -43,6 +44,7 @@ class LogRatio(Elementwise):
         return (x <= 0) | (y <= 0)
 
 
+@public
 def log_ratio(input: Tensor | float, other: Tensor | float) -> Tensor:
     """``log(input / other)``, as in a signal-to-noise ratio.
 

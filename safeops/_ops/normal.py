@@ -12,6 +12,7 @@ from .._engine.arithmetic import is_infinite
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.entry import run
+from .._engine.public import public
 from .._numerics.edges import log_of_smallest
 from .._numerics.elementary import Series, expm1, split_exp
 from .._numerics.exp_product import times_exp
@@ -75,6 +76,7 @@ class NormalKl(Elementwise):
         return -(by_r + residual.half_square(grad))
 
 
+@public
 def log_ndtr_diff(
     input: Tensor | float, other: Tensor | float, *, fill: float | None = None
 ) -> Tensor:
@@ -101,6 +103,7 @@ def log_ndtr_diff(
     return run(LogNdtrDiff(check.optional_number("log_ndtr_diff", "fill", fill)), input, other)
 
 
+@public
 def normal_kl(
     mean: Tensor | float,
     log_var: Tensor | float,
