@@ -2,11 +2,13 @@
 
 from . import (  # noqa: F401
     binary,
+    boxes,
     cholesky,
     classification,
     distances,
     elementary,
     extremes,
+    likelihoods,
     logistic,
     pairwise,
     regression,

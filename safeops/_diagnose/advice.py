@@ -39,6 +39,13 @@ _INSIDE_TORCH = (
         inside="Categorical.__init__",
     ),
     Entry(
+        "negative binomial",
+        (*_EDGE, *_RANGE),
+        "its lgamma terms cancel or overflow when the mean or the shape is extreme: pass their "
+        "logarithms to safeops.negative_binomial_nll_loss(log_mean, count, log_shape=log_shape)",
+        inside="NegativeBinomial",
+    ),
+    Entry(
         "probabilities underflow",
         ("underflow",),
         "stay in log space, and pass logits= in place of probs=",
@@ -49,7 +56,8 @@ _INSIDE_TORCH = (
         ("underflow",),
         "that line's result must not reach 0: bound its argument from below with torch.clamp, or "
         "add the smallest value that makes sense for your data. For a log-probability or a KL "
-        "divergence, write the formula with the log-scale, which doesn't underflow",
+        "divergence, work from the log-variance, which doesn't underflow: a normal distribution "
+        "has safeops.gaussian_nll_loss and safeops.normal_kl",
         inside="torch.distributions",
     ),
     Entry(
@@ -95,6 +103,16 @@ _FORMULAS = (
         "stable_log_ndtr(x * math.sqrt(2))",
         "log(0.5 * (1 + erf(x)))",
         "log((1 + erf(x)) / 2)",
+    ),
+    _formula("normal interval", _RANGE, "log_ndtr_diff(a, b)", "log(ndtr(a) - ndtr(b))"),
+    _formula("log_beta", _RANGE, "log_beta(a, b)", "lgamma(a) + lgamma(b) - lgamma(a + b)"),
+    _formula("log_ratio", _RANGE, "log_ratio(a, b)", "log(a / b)"),
+    Entry(
+        "ratio in decibels",
+        (*_EDGE, *_RANGE),
+        "use safeops.log_ratio(a, b), over math.log(10) for log10, and mask out the pairs whose a "
+        "is 0. A safe division would score a perfect estimate, whose b is 0, as the worst",
+        formulas=("log10(a / b)",),
     ),
     _formula("softmax of exps", _RANGE, "safe_softmax(x, dim)", "exp(x) / sum(exp(x))"),
     _formula(
@@ -151,12 +169,12 @@ _FORMULAS = (
         "x / sqrt(sum(x ** 2))",
         "x * rsqrt(sum(x ** 2))",
     ),
-    _formula(
+    Entry(
         "standardize",
         _ANY,
-        "masked_standardize(x, None, dim, correction=correction)",
-        "(x - mean(x)) / std(x)",
-        "(x - mean(x)) / sqrt(var(x))",
+        "for {formula}, use {fix}; its min_std= keeps nearly equal values from being blown up",
+        fix="safeops.masked_standardize(x, None, dim, correction=correction)",
+        formulas=("(x - mean(x)) / std(x)", "(x - mean(x)) / sqrt(var(x))"),
     ),
     Entry(
         "no label counts",
@@ -211,7 +229,8 @@ _FORMULAS = (
         "normal tail",
         ("rounding",),
         "the normal distribution's cdf loses its tail: for its logarithm, use "
-        "safeops.stable_log_ndtr((value - loc) / scale), with the sign flipped for 1 - cdf",
+        "safeops.stable_log_ndtr((value - loc) / scale), with the sign flipped for 1 - cdf, and "
+        "safeops.log_ndtr_diff for a bin between two values",
         first=("erf", "ndtr"),
     ),
     Entry(
@@ -224,6 +243,49 @@ _FORMULAS = (
         formulas=("log(x)",),
         first=("exp", "prod", "cumprod", "mul", "div", "pow", "softmax", "sigmoid", "mean", "sum"),
         reaches_back=True,
+    ),
+)
+
+_LIKELIHOODS = (
+    Entry(
+        "gaussian",
+        _RANGE,
+        "if this is a normal distribution's likelihood, use "
+        "safeops.gaussian_nll_loss(mean, target, log_var=log_var), which never forms the variance",
+        formulas=("(_ - _) ** 2 / exp(_)", "(_ - _) ** 2 * exp(-_)"),
+    ),
+    Entry(
+        "normal KL",
+        _RANGE,
+        "if this is the KL term of a VAE, use safeops.normal_kl(mean, log_var). A log-variance "
+        "that large also calls for a lower learning rate, or a last layer that starts near 0",
+        formulas=("1 + v - _ ** 2 - exp(v)", "_ ** 2 + exp(v) - 1 - v", "_ ** 2 + exp(v) - v - 1"),
+    ),
+    Entry(
+        "poisson",
+        (*_ANY, "masked"),
+        "pass the log-rate to safeops.poisson_nll_loss",
+        ops=("poisson_nll_loss",),
+    ),
+    Entry(
+        "bernoulli",
+        ("pole", "unused", "edge"),
+        "use safeops.binary_cross_entropy(p, y), whose gradient leads back from 0 and 1, or "
+        "safeops.binary_cross_entropy_with_logits if you have the logits",
+        formulas=("y * log(p) + (1 - y) * log(1 - p)",),
+    ),
+    Entry(
+        "padded tokens",
+        ("edge", "masked"),
+        "use safeops.token_log_probs(logits, tokens, mask=mask), on which padding has no effect",
+        formulas=("gather(log_softmax(_)) * mask",),
+    ),
+    Entry(
+        "intersection over union",
+        ("undefined", "half overflow"),
+        "if these are the areas of boxes, use safeops.box_iou_loss(boxes, targets), which takes "
+        "boxes of any size, or of none",
+        formulas=("common / (_ * _ + _ * _ - common)",),
     ),
 )
 
@@ -289,6 +351,12 @@ _OPERATORS = (
         ("outside",),
         "the bug lies further up: this loss takes probabilities. If these are logits, pass them "
         "to torch.nn.functional.binary_cross_entropy_with_logits",
+        ops=("binary_cross_entropy",),
+    ),
+    Entry(
+        "rounded probability",
+        ("edge", "rounding"),
+        "use safeops.binary_cross_entropy, which takes a probability that has rounded past 0 or 1",
         ops=("binary_cross_entropy",),
     ),
     Entry(
@@ -398,12 +466,20 @@ _BY_KIND = (
         first=("sigmoid",),
     ),
     Entry(
+        "steep exponential",
+        ("overflow",),
+        "the exponent is too large. Stay in log space if you can. If this term only has to push "
+        "back, as a KL estimate does, use safeops.safe_exp(x, max_slope=10) or safeops.safe_expm1, "
+        "which saturate and bound the gradient, and average with safeops.masked_mean",
+        first=("exp", "expm1"),
+    ),
+    Entry(
         "exponential",
         ("overflow",),
         "the exponent is too large. Stay in log space if you can. If this term only has to push "
         "back, bound the exponent x without losing its slope: "
         "x + (torch.clamp(x, max=20) - x).detach(), which changes the result there",
-        first=("exp", "exp2", "expm1", "cosh", "sinh", "i0"),
+        first=("exp2", "cosh", "sinh", "i0"),
     ),
     Entry(
         "float32",
@@ -529,9 +605,9 @@ _BY_KIND = (
     Entry(
         "clipping",
         ("clipping",),
-        "clipping can't mend a gradient that is not finite. Skip the update when the norm that "
-        "torch.nn.utils.clip_grad_norm_ returns is not finite, or pass error_if_nonfinite=True, "
-        "and trace the backward pass that made that gradient",
+        "clipping can't mend a gradient that is not finite. Use safeops.clip_grad_norm_, which "
+        "then changes nothing, and skip the update when the norm that it returns is not finite, or "
+        "pass error_if_nonfinite=True. Trace the backward pass that made that gradient",
     ),
     Entry(
         "narrow optimizer",
@@ -549,7 +625,7 @@ _BY_KIND = (
     Entry(
         "divergence",
         ("divergence",),
-        "lower the learning rate or warm it up, and clip with torch.nn.utils.clip_grad_norm_. No "
+        "lower the learning rate or warm it up, and clip with safeops.clip_grad_norm_. No "
         "safe operator helps",
     ),
 )
@@ -559,4 +635,4 @@ IN_A_PACKAGE = (
     ". That line is in an installed package: override its function, or change the data or "
     "settings that you give it"
 )
-ADVICE = (*_INSIDE_TORCH, *MATRICES, *_FORMULAS, *_OPERATORS, *_BY_KIND)
+ADVICE = (*_INSIDE_TORCH, *MATRICES, *_LIKELIHOODS, *_FORMULAS, *_OPERATORS, *_BY_KIND)

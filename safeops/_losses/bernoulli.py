@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_nan
+from .._engine.dtypes import LARGEST
 from .._engine.public import public
 from .._numerics.edges import gap_below_one, log_of_smallest
 from .._numerics.product import product
@@ -69,8 +70,13 @@ class BinaryCrossEntropy(PointwiseLoss):
             slope = torch.where(on_edge & ~is_nan(y), edge_slope, x - y)
             over = torch.where(on_edge, 1, x * (1 - x))
         scales = () if scale is None else (scale,)
-        if self.max_slope is None:
+        if self.max_slope is None and scales:
             return product(grad, slope, *scales, over=(over,))
+        if self.max_slope is None:
+            # Over a subnormal probability, the slope alone may overflow.
+            overflows = slope.abs() > over * (LARGEST[x.dtype] / 4)
+            unit = torch.where(overflows, 2.0**64, torch.ones_like(x))
+            return grad * (slope / (over * unit)) * unit
         steep = slope.abs() > over * self.max_slope
         capped = torch.where(
             steep, slope.sign() * self.max_slope, slope / torch.where(steep, 1, over)

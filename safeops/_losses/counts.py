@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._engine import check
 from .._engine.arithmetic import clamp_finite, is_nan
-from .._engine.dtypes import cast, widen, widen_always
+from .._engine.dtypes import has_headroom, widen, widen_always
 from .._engine.public import public
 from .._numerics import gamma
 from .._numerics.elementary import difference_error, log1p, magnitude
@@ -26,8 +26,18 @@ def _as_count(y: Tensor) -> Tensor:
     return torch.where(y < 0, 0, y)
 
 
-def _with_rate(rate: Tensor, rest: Tensor) -> Tensor:
+def _weighted(weight: Tensor, count: Tensor, each: Tensor, like: Tensor) -> Tensor:
+    if has_headroom(like):
+        return weight * count * each
+    # A small weight meets the larger factor first, so that neither end of the range is left.
+    swap = count < each.abs()
+    return weight * torch.where(swap, each, count) * torch.where(swap, count, each)
+
+
+def _with_rate(rate: Tensor, rest: Tensor, like: Tensor) -> Tensor:
     """Their sum. A rate that overflows outgrows the rest, which may have overflowed downwards."""
+    if has_headroom(like):
+        return rate + rest
     return torch.where((rate == math.inf) & ~is_nan(rest), rate, rate + rest)
 
 
@@ -35,16 +45,14 @@ class PoissonNllLoss(PointwiseLoss):
     full: bool
 
     def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        count = widen(_as_count(y))
-        rate = torch.where(x == math.inf, x, times_exp(x, weight, like=x))
+        count, rate = widen(_as_count(y)), times_exp(x, weight, like=x)
         each = -widen(torch.where(count == 0, clamp_finite(x), x))
         if self.full:
             each = each + gamma.log_factorial_over(clamp_finite(count), x.dtype)
             each = torch.where((count == math.inf) & ~is_nan(x), count, each)
-        # A small weight meets the larger factor first, so that neither end of the range is left.
-        swap = count < each.abs()
-        rest = weight * torch.where(swap, each, count) * torch.where(swap, count, each)
-        return _with_rate(rate, floored(rest, weight, x, y))
+        rest = floored(_weighted(weight, count, each, like=x), weight, x, y)
+        total = _with_rate(rate, rest, like=x)
+        return torch.where((x == math.inf) & ~is_nan(y), x, total)
 
     def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         count = clamp_finite(_as_count(y))
@@ -100,9 +108,7 @@ class NegativeBinomial:
         each = each - gamma.log_rising_remainder(k, self.inverse, dtype)
         share = self.count_over_shape()
         shift = torch.where(share > 1e30, k.log() - s, log1p(share))
-        swap = k < each.abs()
-        rest = weight * torch.where(swap, each, k) * torch.where(swap, k, each)
-        return _with_rate(rate, rest + weight * shift)
+        return _with_rate(rate, _weighted(weight, k, each, self.like) + weight * shift, self.like)
 
     def by_mean(self, grad: Tensor) -> Tensor:
         scale = 1 / (1 + self.ratio)
@@ -150,7 +156,7 @@ class NegativeBinomialNllLoss(PointwiseLoss):
 
     def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, s: Tensor) -> Tensor:
         term = NegativeBinomial(x, y, s)
-        return cast(term.by_shape(grad) if wrt else term.by_mean(grad), grad.dtype)
+        return term.by_shape(grad) if wrt else term.by_mean(grad)
 
     def term_outside(self, x: Tensor, y: Tensor, s: Tensor) -> Tensor:
         return y < 0

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._engine import check
+from .._engine.dtypes import cast
 from .._engine.public import public
 from .._numerics.normal import LOG_ROOT_2_PI
 from .._numerics.residual import Residual
@@ -30,19 +31,19 @@ class GaussianNllLoss(PointwiseLoss):
 
     def term(self, weight: Tensor, x: Tensor, y: Tensor, log_var: Tensor) -> Tensor:
         residual = Residual(x, y, log_var)
-        misfit = torch.where(residual.is_infinite(), math.inf, residual.half_square(weight))
-        width = weight * 0.5 * log_var
+        misfit, width = residual.half_square(weight), weight * 0.5 * log_var
         width = width + weight * LOG_ROOT_2_PI if self.full else width
         total = floored(width, weight, log_var, log_var) + misfit
-        return torch.where((misfit == math.inf) & (log_var == log_var), misfit, total)
+        return torch.where((log_var == -math.inf) & ((x - y).abs() > 0), math.inf, total)
 
     def term_gradient(
         self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, log_var: Tensor
     ) -> Tensor:
         residual = Residual(x, y, log_var)
         if wrt == 2:
-            return grad * 0.5 - residual.half_square(grad)
-        return residual.slope(-grad if wrt else grad)
+            return grad * 0.5 - cast(residual.half_square(grad), grad.dtype)
+        slope = cast(residual.slope(grad), grad.dtype)
+        return -slope if wrt else slope
 
 
 def refuses_var(function: Callable[P, Tensor]) -> Callable[P, Tensor]:

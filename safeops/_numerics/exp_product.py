@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._engine.arithmetic import is_infinite
-from .._engine.compat import detach
-from .._engine.dtypes import LARGEST, has_headroom, widen
-from .elementary import LOG_2_HEAD, LOG_2_TAIL
+from .._engine.compat import detach, is_differentiated, is_recording_graph
+from .._engine.dtypes import LARGEST, cast, has_headroom, widen
+from .elementary import LOG_2_HEAD, LOG_2_TAIL, split_exp
 from .product import product
 
 # Three factors can't bring back an exponential beyond this power of the largest number.
@@ -26,6 +26,17 @@ def _within_reach(x: Tensor, like: Tensor) -> Tensor:
     return x.clamp(-limit, limit)
 
 
+def _wide_exp(x: Tensor) -> Tensor:
+    """With x's own digits and the range of the widest float, whose `exp` is slow in a kernel."""
+    if not (has_headroom(x) and is_recording_graph()) or is_differentiated():
+        return widen(x).exp()
+    far = x.abs() > math.log(LARGEST[x.dtype]) - 2
+    first = torch.where(far, x * 0.125, x).exp()
+    rest = widen(torch.where(far, first, 1))
+    square = rest * rest
+    return widen(first) * rest * square * (square * square)
+
+
 def times_exp(x: Tensor, *factors: Tensor, over: Sequence[Tensor] = (), like: Tensor) -> Tensor:
     """`product` with `exp(x)` for a further factor, which is never quite 0 or inf.
 
@@ -33,7 +44,7 @@ def times_exp(x: Tensor, *factors: Tensor, over: Sequence[Tensor] = (), like: Te
     """
     x = _within_reach(x, like)
     if has_headroom(like):
-        result = functools.reduce(operator.mul, map(widen, factors), widen(x).exp())
+        result = functools.reduce(operator.mul, map(widen, factors), _wide_exp(x))
         return result / functools.reduce(operator.mul, map(widen, over)) if over else result
     far = x.abs() > math.log(LARGEST[x.dtype]) - 2
     steps = torch.where(far, (detach(x) / (_POWERS * math.log(2))).round(), 0)
@@ -42,11 +53,16 @@ def times_exp(x: Tensor, *factors: Tensor, over: Sequence[Tensor] = (), like: Te
 
 
 def times_exp_sum(factor: Tensor, x: Tensor, scale: Tensor, rest: Tensor, like: Tensor) -> Tensor:
-    """`factor * (scale * exp(x) + rest)`, in which no two overflows meet. `rest` is finite."""
-    if has_headroom(like):
-        return factor * (scale * widen(_within_reach(x, like)).exp() + rest)
-    rising = x > 0
-    half = (torch.where(rising, x, 0) * -0.5).exp()
-    first = times_exp(x, factor, torch.where(rising, scale + rest * half * half, scale), like=like)
+    """`factor * (scale * exp(x) + rest)` in like's dtype, with no two overflows that meet.
+
+    `rest` is finite, and `scale` of moderate size.
+    """
+    if x.dtype is not like.dtype:
+        return cast(factor * (scale * _within_reach(x, like).exp() + rest), like.dtype)
+    # From there on, its product with any factor overflows.
+    rising, exp = x > 0, split_exp(x.clamp_max(3 * math.log(LARGEST[x.dtype])))
+    unit = torch.where(rising, exp.rest, 1)
+    share = torch.where(rising, rest, 0) / (unit * unit * unit)
+    first = exp.times_rest(factor * (scale * exp.first + share))
     second = factor * torch.where(rising, 0, rest)
     return torch.where(is_infinite(second), second, first + second)

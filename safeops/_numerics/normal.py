@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ _MILLS = {
 # An interval is narrow while half its width, and that times its midpoint, are at most this.
 # Any other holds over 0.4 of the mass below its upper end, so that a difference cancels little.
 _NARROW = 0.75
-_HERMITE_TERMS = {torch.float32: 7, torch.float64: 13}
+_NARROW_DEGREE = {torch.float32: 6, torch.float64: 13}
 
 
 def _scaled_mills(t: Tensor) -> Tensor:
@@ -71,15 +72,17 @@ def _scaled_mills(t: Tensor) -> Tensor:
 
 def _mean_density(tilt: Tensor, half: Tensor) -> Tensor:
     """Over a narrow interval, relative to its midpoint's. `tilt` is midpoint times half width."""
-    # He(n, midpoint) * half**n for even n, by the recurrence of the Hermite polynomials.
     p, q = tilt * tilt, half * half
-    terms, qq = [torch.ones_like(p), p - q], q * q
-    for n in range(2, 2 * _HERMITE_TERMS[p.dtype], 2):
-        terms.append((p - (2 * n + 1) * q) * terms[-1] - n * (n - 1) * qq * terms[-2])
-    total = terms[-1] * (1 / math.factorial(2 * len(terms) - 1))
-    for k in range(len(terms) - 2, -1, -1):
-        total = total + terms[k] * (1 / math.factorial(2 * k + 1))
-    return total
+    count = _NARROW_DEGREE[p.dtype]
+    # The mean of exp(-tilt * u - q * u**2 / 2) for u from -1 to 1, by powers of p and q.
+    result: Any = 1 / (math.factorial(2 * count + 1))
+    for i in reversed(range(count)):
+        row = [
+            (-0.5) ** j / (math.factorial(2 * i) * math.factorial(j) * (2 * (i + j) + 1))
+            for j in range(count + 1 - i)
+        ]
+        result = result * p + polynomial(q, row)
+    return result
 
 
 class Interval:

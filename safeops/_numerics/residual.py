@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -36,7 +34,3 @@ class Residual:
         """`factor` times its derivative by x."""
         units = () if self._unit is None else (self._unit,)
         return times_exp(-self._log_var, factor, self._gap, *units, like=self._log_var)
-
-    def is_infinite(self) -> Tensor:
-        """Where a variance of 0 makes it truly infinite."""
-        return (self._log_var == -math.inf) & (self._gap.abs() > 0)

@@ -98,16 +98,17 @@ def _measure_group(grads: Sequence[Any], p: float) -> Norm:
     return _combine(shares[:, 0], shares[:, 1], p)
 
 
-def _scale_(tensors: list[Tensor], factor: Tensor) -> None:
-    """Tensors with one dtype, on one device. The factor is from 0 to 1."""
-    first = tensors[0]
+def _scale_(tensors: list[Tensor], target: Tensor, size: Tensor) -> None:
+    """Multiplies tensors with one dtype, on one device, by `target / size`, which is at most 1."""
+    first, factor = tensors[0], target / size
     own = torch.promote_types(first.dtype.to_real(), torch.float32)
     if check.can_look_at(factor) and first.is_cpu:
-        number = factor.item()
-        # A subnormal factor would have lost digits.
-        for step in [math.sqrt(number)] * 2 if number < SMALLEST_NORMAL[own] else [number]:
-            if step != 1:
-                torch._foreach_mul_(tensors, torch.tensor(step, dtype=own, device="cpu"))
+        steps = [factor] if factor != 1 else []
+        if factor < SMALLEST_NORMAL[own]:
+            # A subnormal factor has lost digits.
+            steps = [target.sqrt() / size.sqrt()] * 2
+        for step in steps:
+            torch._foreach_mul_(tensors, step.to(own))
         return
     factor = factor.to(device=first.device, dtype=own, non_blocking=not first.is_cpu)
     if first.dtype is torch.float16 and not any(x.is_sparse for x in tensors):
@@ -156,11 +157,10 @@ def _clip(grads: list[Tensor], max_norm: float, p: float, error_if_nonfinite: bo
         )
 
     norm = size * multiple
-    factor = torch.where(
-        is_finite & (norm > max_norm), size.new_full((), max_norm) / multiple / size, 1
-    )
+    clips = is_finite & (norm > max_norm)
+    target = torch.where(clips, size.new_full((), max_norm) / multiple, 1)
     for group in groups.values():
-        _scale_([_local(grad) for grad in group], factor)
+        _scale_([_local(grad) for grad in group], target, torch.where(clips, size, 1))
 
     is_double = any(dtype.to_real() is torch.float64 for _, dtype, _ in groups)
     dtype = wide if is_double else torch.float32
@@ -205,6 +205,8 @@ def clip_grad_norm_(
     Edges:
         If a gradient is not finite, nothing changes and the norm is not finite, so the caller can
         skip the update. A norm that doesn't fit saturates, and the gradients are still clipped.
+        On an accelerator, a ``max_norm`` below 1e-38 of the norm gives a subnormal factor, which
+        has fewer digits.
     """
     max_norm = max_norm.item() if isinstance(max_norm, Tensor) else max_norm
     max_norm = check.number(_NAME, "max_norm", max_norm, at_least=0, at_most=math.inf)

@@ -7,12 +7,12 @@ import math
 import torch
 from torch import Tensor
 
+from .._engine.arithmetic import clamp_finite
 from .._engine.call import Call
 from .._engine.definition import Elementwise
 from .._engine.dtypes import LARGEST, SMALLEST
 from .._engine.entry import run
 from .._engine.public import public
-from .._numerics.elementary import log1p_of_fraction
 
 
 class LogRatio(Elementwise):
@@ -25,13 +25,13 @@ class LogRatio(Elementwise):
         high, low = torch.where(a < b, b, a), torch.where(a < b, a, b)
         # Moving both by this many bits brings any quotient that overflows back into range.
         bits = round(0.6 * math.log2(LARGEST[x.dtype]))
-        excess = (high - low) / low
-        far = excess > LARGEST[x.dtype] / 2
-        quotient = torch.where(far, high * 2.0**-bits, high) / torch.where(
-            far, low * 2.0**bits, low
-        )
-        size = torch.where(excess < 1, log1p_of_fraction(excess), quotient.log())
-        size = torch.where(far, size + 2 * bits * math.log(2), size)
+        far = high * (256 / LARGEST[x.dtype]) > low
+        above = torch.where(far, high * 2.0**-bits, high - low)
+        excess = above / torch.where(far, clamp_finite(low * 2.0**bits), low)
+        quotient = torch.where(far, excess, 1 + excess)
+        # Next to 1 the quotient has lost digits, which one term of the series puts back.
+        lost = (excess - (quotient - 1)) / quotient
+        size = quotient.log() + torch.where(far, 2 * bits * math.log(2), lost)
         return torch.where((x <= 0) & (y <= 0), 0, torch.where(a < b, -size, size))
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:

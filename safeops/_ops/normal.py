@@ -11,10 +11,11 @@ from .._engine import check
 from .._engine.arithmetic import is_infinite
 from .._engine.call import Call
 from .._engine.definition import Elementwise
+from .._engine.dtypes import LARGEST, cast
 from .._engine.entry import run
 from .._engine.public import public
 from .._numerics.edges import log_of_smallest
-from .._numerics.elementary import Series, expm1, split_exp
+from .._numerics.elementary import Series, branch, exp_remainder, split_exp
 from .._numerics.exp_product import times_exp
 from .._numerics.normal import Interval
 from .._numerics.residual import Residual
@@ -44,36 +45,65 @@ class LogNdtrDiff(Elementwise):
         interval = Interval(a, b)
         at_high = interval.mirrored if wrt else ~interval.mirrored
         exponent, factor, divisors = interval.density_over_mass(at_high)
-        return times_exp(exponent, -grad if wrt else grad, factor, over=divisors, like=a)
+        result = times_exp(exponent, -grad if wrt else grad, factor, over=divisors, like=a)
+        return cast(result, grad.dtype)
 
     def pole(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         return a <= b
 
 
+def _spread(r: Tensor, half: Tensor) -> Tensor:
+    """`(exp(r) - 1 - r) / 2`. `half` is r / 2, which may fit where r doesn't."""
+    away = split_exp(r).times(r.new_full((), 0.5)) - (0.5 + half.clamp_max(1e4))
+    return torch.where(r.abs() < _SERIES_BELOW, r * _half_exp_remainder(r) * r, away)
+
+
+def _spread_gradient(grad: Tensor, r: Tensor) -> Tensor:
+    def near(grad: Tensor, r: Tensor) -> Tensor:
+        return grad * (0.5 * (r + r * r * exp_remainder(r)))
+
+    def away(grad: Tensor, r: Tensor) -> Tensor:
+        # It is split only upwards, where its first factor swallows the 1.
+        exp = split_exp(r.clamp_min(3 - math.log(LARGEST[r.dtype])))
+        return exp.times_rest(grad * (0.5 * exp.first - 0.5))
+
+    return branch(r.abs() < 0.7, near, away, grad, r)
+
+
 class NormalKl(Elementwise):
+    """From the standard normal, which needs none of `Residual`'s care."""
+
+    arguments = ("mean", "log_var")
+
+    def value(self, call: Call, mean: Tensor, log_var: Tensor) -> Tensor:
+        return _spread(log_var, log_var * 0.5) + mean * 0.5 * mean
+
+    def gradient(self, call: Call, wrt: int, grad: Tensor, mean: Tensor, log_var: Tensor) -> Tensor:
+        return _spread_gradient(grad, log_var) if wrt else grad * mean
+
+
+class NormalKlFromPrior(Elementwise):
+    name = "normal_kl"
     arguments = ("mean", "log_var", "prior_mean", "prior_log_var")
 
     def value(
         self, call: Call, mean: Tensor, log_var: Tensor, prior_mean: Tensor, prior_log_var: Tensor
     ) -> Tensor:
-        r, half = log_var - prior_log_var, log_var * 0.5 - prior_log_var * 0.5
-        away = split_exp(r).times(r.new_full((), 0.5)) - (0.5 + half.clamp_max(1e4))
-        spread = torch.where(r.abs() < _SERIES_BELOW, r * _half_exp_remainder(r) * r, away)
-        return spread + Residual(mean, prior_mean, prior_log_var).half_square(r.new_ones(()))
+        spread = _spread(log_var - prior_log_var, log_var * 0.5 - prior_log_var * 0.5)
+        misfit = Residual(mean, prior_mean, prior_log_var).half_square(spread.new_ones(()))
+        return spread + misfit
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
         mean, log_var, prior_mean, prior_log_var = operands
         residual = Residual(mean, prior_mean, prior_log_var)
         if wrt in (0, 2):
             return residual.slope(-grad if wrt else grad)
-        r = log_var - prior_log_var
-        # From here on the exponential has swallowed the 1, and may overflow.
-        far = r > 50
-        factor = torch.where(far, 1, expm1(torch.where(far, 0, r)))
-        by_r = times_exp(torch.where(far, r, 0), grad, factor, r.new_full((), 0.5), like=r)
-        if wrt == 1:
-            return by_r
-        return -(by_r + residual.half_square(grad))
+        by_spread = _spread_gradient(grad, log_var - prior_log_var)
+        return by_spread if wrt == 1 else -(by_spread + residual.half_square(grad))
+
+
+def _is_zero(argument: Tensor | float) -> bool:
+    return type(argument) is float and argument == 0
 
 
 @public
@@ -132,4 +162,6 @@ def normal_kl(
     Edges:
         None, and it is never negative. A result that doesn't fit saturates and keeps its gradient.
     """
-    return run(NormalKl(), mean, log_var, prior_mean, prior_log_var)
+    if _is_zero(prior_mean) and _is_zero(prior_log_var):
+        return run(NormalKl(), mean, log_var)
+    return run(NormalKlFromPrior(), mean, log_var, prior_mean, prior_log_var)

@@ -19,6 +19,7 @@ from .support import inf, leaf, nan
 KEEP = tensor([[True, False], [False, False]])
 BAN = tensor([-inf, 0.0])
 HALF = torch.float16
+LOGITS, TOKENS = ([1.0, 2.0], [3.0, 4.0]), tensor([1, 0])
 
 
 def on(formula, *values, dtype=torch.float32):
@@ -68,6 +69,9 @@ WITH_A_FIX = {
     "log_i0": on(lambda x: x.i0().log(), 100.0),
     "log of ndtr": on(lambda x: torch.special.ndtr(x).log(), -6.0),
     "log of erf": on(lambda x: (0.5 * (1 + x.erf())).log(), -4.2),
+    "normal interval": on(lambda x: (torch.special.ndtr(x + 1) - torch.special.ndtr(x)).log(), 5.8),
+    "log_beta": on(lambda a: a.lgamma() + (b := a * 0 + 2).lgamma() - (a + b).lgamma(), 1e37),
+    "log_ratio": on(lambda x: (x / tensor([1e-30])).log(), 1e20),
     "softmax of exps": on(lambda x: (x.exp() / x.exp().sum())[0], 100.0, 99.0),
     "softmax with a mask": on(softmax_with_a_mask, [1.0, 2.0], [3.0, 4.0]),
     "sigmoid of -x": on(lambda x: 1 / (1 + x.exp()), 100.0, 0.0),
@@ -147,6 +151,12 @@ def squashed(action):
     )
 
 
+def overlap_of_squares(side):
+    other = side - 1
+    common = side.minimum(other).square()
+    return common / (side * side + other * other - common)
+
+
 def rotated(v):
     angle = v.norm()
     return v / angle * angle.sin()
@@ -186,9 +196,9 @@ def update(make_optimizer, dtype=torch.float32, slope=1.0, steps=1, prepare=lamb
     return step
 
 
-def clip(x):
+def clip(x, library=nn.utils):
     x.grad = tensor([inf, 1.0])
-    return nn.utils.clip_grad_norm_(x, 1.0).isfinite()
+    return library.clip_grad_norm_(x, 1.0).isfinite()
 
 
 def spoil_gradient(x):
@@ -301,9 +311,49 @@ IN_WORDS = {
         on(lambda x: x.exp() / (2 * x + 200).exp(), -200.0),
         on(lambda x: (x - (2 * x + 200)).exp(), -200.0),
     ),
+    "steep exponential": (
+        on(lambda x: (x.exp() - x - 1).mean(), 100.0, 94.0),
+        on(lambda x: so.masked_mean(so.safe_exp(x, max_slope=10) - x - 1, None), 100.0, 94.0),
+    ),
     "exponential": (
-        on(torch.exp, 100.0),
-        on(lambda x: (x + (x.clamp(max=20) - x).detach()).exp(), 100.0),
+        on(torch.cosh, 100.0),
+        on(lambda x: (x + (x.clamp(max=20) - x).detach()).cosh(), 100.0),
+    ),
+    "negative binomial": (
+        on(lambda x: D.NegativeBinomial(x.exp(), logits=1 - x).log_prob(tensor(7.0)), 87.0),
+        on(lambda x: so.negative_binomial_nll_loss(x * 0 + 1, tensor(7.0), log_shape=x), 87.0),
+    ),
+    "ratio in decibels": (
+        on(lambda x: (2 / (x * x)).log10(), 0.0),
+        on(lambda x: so.log_ratio(2, x * x) / math.log(10), 0.0),
+    ),
+    "gaussian": (
+        on(lambda v: v + (torch.ones(1) - 1).square() / v.exp(), -200.0),
+        on(lambda v: so.gaussian_nll_loss(torch.ones(1), torch.ones(1), log_var=v), -200.0),
+    ),
+    "normal KL": (
+        on(lambda v: -0.5 * (1 + v - (v / 9).pow(2) - v.exp()), 89.0),
+        on(lambda v: so.normal_kl(v / 9, v), 89.0),
+    ),
+    "poisson": (
+        banned(lambda x: F.poisson_nll_loss(x, tensor([2.0, 0.0]))),
+        banned(lambda x: so.poisson_nll_loss(x, tensor([2.0, 0.0]))),
+    ),
+    "bernoulli": (
+        on(lambda p: (y := torch.ones(1)) * p.log() + (1 - y) * (1 - p).log(), 1.0),
+        on(lambda p: so.binary_cross_entropy(p, torch.ones(1)), 1.0),
+    ),
+    "rounded probability": (
+        on(lambda p: F.binary_cross_entropy(p, torch.zeros(1)), 1 + 2**-23),
+        on(lambda p: so.binary_cross_entropy(p, torch.zeros(1)), 1 + 2**-23),
+    ),
+    "padded tokens": (
+        on(lambda x: (x + BAN).log_softmax(1).gather(1, TOKENS[:, None])[:, 0] * KEEP[0], *LOGITS),
+        on(lambda x: so.token_log_probs(x + BAN, TOKENS, mask=KEEP[0]), *LOGITS),
+    ),
+    "intersection over union": (
+        on(overlap_of_squares, 300.0, dtype=HALF),
+        on(lambda x: so.box_iou_loss(b := torch.cat([0 * x, 0 * x, x, x]), b), 300.0, dtype=HALF),
     ),
     "distances by products": (
         on(
@@ -364,7 +414,7 @@ IN_WORDS = {
     "written nan": (on(lambda x: x * nan, 1.0), on(lambda x: x * 1.0, 1.0)),
     "clipping": (
         update(sgd(0.1), prepare=lambda x: (clip(x), True)),
-        update(sgd(0.1), prepare=clip),
+        update(sgd(0.1), prepare=lambda x: clip(x, so)),
     ),
     "narrow optimizer": (update(torch.optim.Adam, HALF), update(torch.optim.Adam)),
     "zero epsilon": (update(lambda x: torch.optim.Adam(x, eps=0.0)), update(torch.optim.Adam)),

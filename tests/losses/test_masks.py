@@ -25,6 +25,9 @@ TERMWISE = {
     "sigmoid_focal_loss": partial(so.sigmoid_focal_loss, alpha=0.25),
     "kl_div": so.kl_div,
     "kl_div-log_target": partial(so.kl_div, log_target=True),
+    "binary_cross_entropy": so.binary_cross_entropy,
+    "poisson_nll_loss": so.poisson_nll_loss,
+    "gaussian_nll_loss": partial(so.gaussian_nll_loss, log_var=-0.5),
 }
 LOSSES = TERMWISE | {"rmse_loss": so.rmse_loss, "dice_loss": so.dice_loss}
 termwise = pytest.mark.parametrize("loss", TERMWISE.values(), ids=TERMWISE)

@@ -14,20 +14,25 @@ from ..floats import assert_identical
 WEIGHT = torch.tensor([0.5, 1.0, 2.0])
 # name: (function, options other than the defaults)
 MODULES = {
+    "BCELoss": (so.binary_cross_entropy, {"weight": WEIGHT, "reduction": "sum"}),
     "BCEWithLogitsLoss": (
         so.binary_cross_entropy_with_logits,
         {"weight": WEIGHT, "pos_weight": WEIGHT + 1},
     ),
+    "BoxIoULoss": (so.box_iou_loss, {"kind": "ciou"}),
     "CrossEntropyLoss": (
         so.cross_entropy,
         {"weight": WEIGHT, "ignore_index": 1, "label_smoothing": 0.1},
     ),
     "DiceLoss": (so.dice_loss, {"dim": (1,), "smooth": 0.5}),
+    "GaussianNLLLoss": (so.gaussian_nll_loss, {"full": True}),
     "HuberLoss": (so.huber_loss, {"delta": 0.125}),
     "KLDivLoss": (so.kl_div, {"reduction": "batchmean", "log_target": True}),
     "L1Loss": (so.l1_loss, {"reduction": "none"}),
     "LogCoshLoss": (so.logcosh_loss, {"reduction": "sum"}),
     "MSELoss": (so.mse_loss, {"reduction": "sum"}),
+    "NegativeBinomialNLLLoss": (so.negative_binomial_nll_loss, {"reduction": "sum"}),
+    "PoissonNLLLoss": (so.poisson_nll_loss, {"reduction": "sum"}),
     "RMSELoss": (so.rmse_loss, {}),
     "SigmoidFocalLoss": (so.sigmoid_focal_loss, {"alpha": 0.25, "gamma": 1.5}),
     "SoftmaxFocalLoss": (
@@ -36,10 +41,16 @@ MODULES = {
     ),
     "SqrtDiffLoss": (so.sqrt_diff_loss, {"quartic": 10, "max_slope": 5}),
 }
+BY_KEYWORD = {
+    "GaussianNLLLoss": {"log_var": -WEIGHT},
+    "NegativeBinomialNLLLoss": {"log_shape": WEIGHT},
+}
 # Each holds `{name: module}` for the options above. Add one for a new module; never rewrite one.
 STORED = sorted(Path(__file__).with_name("pickles").glob("*.pt"))
 every_module = pytest.mark.parametrize("name", MODULES)
-in_torch = pytest.mark.parametrize("name", [name for name in MODULES if hasattr(torch.nn, name)])
+in_torch = pytest.mark.parametrize(
+    "name", [name for name in MODULES if hasattr(torch.nn, name) and name not in BY_KEYWORD]
+)
 
 
 def make(name, library=so):
@@ -47,7 +58,7 @@ def make(name, library=so):
 
 
 def batch(name):
-    x, y = torch.rand(2, 4, 3)
+    x, y = torch.rand(2, 4, 4 if name == "BoxIoULoss" else 3)
     if name in ("CrossEntropyLoss", "SoftmaxFocalLoss"):
         y = torch.tensor([0, 1, 2, 0])
     return x, y
@@ -55,8 +66,9 @@ def batch(name):
 
 def assert_is_its_function(module, name):
     (function, options), (x, y) = MODULES[name], batch(name)
-    mask = torch.rand(y.shape)
-    assert_identical(module(x, y, mask=mask), function(x, y, mask=mask, **options))
+    mask = torch.rand(y.shape[:-1] if name == "BoxIoULoss" else y.shape)
+    tensors = {"mask": mask, **BY_KEYWORD.get(name, {})}
+    assert_identical(module(x, y, **tensors), function(x, y, **tensors, **options))
 
 
 def test_every_loss_has_a_module():
@@ -64,7 +76,7 @@ def test_every_loss_has_a_module():
     losses = {
         name
         for name in so.__all__
-        if "reduction" in (getattr(getattr(so, name), "__kwdefaults__", None) or ())
+        if "reduction" in (getattr(inspect.unwrap(getattr(so, name)), "__kwdefaults__", None) or ())
     }
     assert losses | {"rmse_loss"} == {function.__name__ for function, _ in MODULES.values()}
 
@@ -74,7 +86,7 @@ def test_a_module_is_its_function(name):
     assert_is_its_function(make(name), name)
     assert_is_its_function(copy.deepcopy(make(name)), name)
     defaults = {k: v.default for k, v in inspect.signature(getattr(so.nn, name)).parameters.items()}
-    assert defaults | {"mask": None} == MODULES[name][0].__kwdefaults__
+    assert defaults | {"mask": None} == inspect.unwrap(MODULES[name][0]).__kwdefaults__
 
 
 @in_torch

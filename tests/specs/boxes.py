@@ -2,6 +2,7 @@ import math
 from dataclasses import dataclass
 from math import inf
 
+import mpmath as mp
 import numpy as np
 import torch
 from hypothesis import strategies as st
@@ -12,33 +13,46 @@ from ..floats import largest, random_floats, special_values
 from .record import Edge, Wrong, moved
 from .row_record import RowSpec
 
-BOX = [0, 0, 2, 1]
+BOX = [0.0, 0, 2, 1]
+
+
+def random_boxes(count, generator):
+    """Some pairs of them meet and some don't."""
+    draws = torch.rand(2, count, 2, generator=generator, dtype=torch.float64)
+    corners = 3 * draws[0] - 1.5
+    return torch.cat([corners, corners + 1 + 1.5 * draws[1]], 1)
 
 
 @dataclass(kw_only=True, eq=False)
 class BoxSpec(RowSpec):
-    """A shape stands for as many boxes as hold its elements. `ranges` are the low corners'."""
+    """A shape stands for as many boxes as hold its elements. The targets are an extra."""
 
     shape = (4, 4)
 
     def ordinary(self, dtype=torch.float32, device="cpu", shape=None, seed=0):
         count = math.ceil(math.prod(self.shape if shape is None else shape) / 4)
-        draws = super().ordinary(torch.float64, "cpu", (count, 4), seed)[0]
-        boxes = [torch.cat([x[:, :2], x[:, :2] + 1 + x[:, 2:].abs()], 1) for x in draws]
-        return moved(boxes, dtype, device), ()
+        generator = torch.Generator().manual_seed(seed)
+        return [moved([random_boxes(count, generator)], dtype, device) for _ in range(2)]
 
     def extreme(self, dtype, device):
         generator, values = torch.Generator().manual_seed(0), special_values(dtype)
         special = values[torch.randint(len(values), (2, 500, 4), generator=generator)]
-        for boxes in (special, random_floats((2, 500, 4), dtype, generator), special[[0, 0]]):
-            yield moved(boxes, dtype, device), ()
+        random = random_floats((2, 500, 4), dtype, generator)
+        yield [moved([x], dtype, device) for x in torch.cat([special, random, special[[0, 0]]], 1)]
+
+    def misses(self, dtype, device):
+        found = []
+        for seed, scale in enumerate(self.scales(dtype)):
+            inputs, extras = ([x * scale] for (x,) in self.ordinary(dtype, device, seed=seed))
+            with mp.workdps(120 + int(2 * abs(mp.log10(scale)))):
+                found += self._value_misses(inputs, extras) + self._gradient_misses(inputs, extras)
+        return found
 
     def check_against_scipy(self, data, device):
-        boxes = self.ordinary(torch.float64, device, seed=data.draw(st.integers(0, 2**31)))[0]
+        (a,), (b,) = self.ordinary(torch.float64, device, seed=data.draw(st.integers(0, 2**31)))
         scale = 2.0 ** data.draw(st.integers(-1000, 1000))
-        want = self.scipy(*(x.cpu().numpy() for x in boxes))
-        got = self.call(*(x * scale for x in boxes)).item()
-        assert math.isclose(got, want, abs_tol=16 * 2.0**-52)
+        want = self.scipy(a.cpu().numpy(), b.cpu().numpy())
+        assert math.isclose(self.call(a * scale, b * scale), want, abs_tol=16 * 2.0**-52)
 
 
 def textbook_giou(a, b, xp=np):
@@ -65,20 +79,20 @@ def _written_out(a, b, eps):
 
 
 def _edges(dtype):
-    point = [1, 1, 1, 1]
+    back, point = [0.5, 0.5, -0.5, -0.5], [1.0, 1, 1, 1]
     return [
         # Inverted along both axes, about the target's centre.
-        Edge(([[3, 2.5, -1, -1.5]] * 2, [BOX] * 2), 9, ([0.5, 0.5, -0.5, -0.5], 0)),
-        Edge(([[1, 0.5, 1, 0.5]] * 2, [BOX] * 2), 1, ([0.5, 0.5, -0.5, -0.5], 0)),
-        Edge(([point] * 2, [point] * 2), 0, (0, 0)),
+        Edge(([[3, 2.5, -1, -1.5]] * 2,), 9, (back,), ([BOX] * 2,)),
+        Edge(([[1, 0.5, 1, 0.5]] * 2,), 1, (back,), ([BOX] * 2,)),
+        Edge(([point] * 2,), 0, (0,), ([point] * 2,)),
     ]
 
 
 def _wrong(dtype):
     far = largest(dtype) / 2
     return [
-        Wrong(([[far, far, -far, -far], [inf, 2, -inf, -1]], [BOX] * 2), [1, 1, -1, -1]),
-        Wrong(([[-9, -9, 9, 9]] * 2, [BOX] * 2), [-1, -1, 1, 1]),
+        Wrong(([[far, far, -far, -far], [inf, 2, -inf, -1]],), [1, 1, -1, -1], ([BOX] * 2,)),
+        Wrong(([[-9, -9, 9, 9]] * 2,), [-1, -1, 1, 1], ([BOX] * 2,)),
     ]
 
 
@@ -86,7 +100,7 @@ SPECS = [
     BoxSpec(
         name="box_iou_loss",
         call=so.box_iou_loss,
-        ranges=((-1.5, 1.5), (-1.5, 1.5)),
+        ranges=((-1.5, 4),),
         scipy=lambda a, b: textbook_giou(a, b).mean(),
         exact=lambda a, b: textbook_giou(a, b).mean(),
         cancels=True,

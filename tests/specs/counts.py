@@ -1,3 +1,4 @@
+import math
 from math import inf
 
 import mpmath as mp
@@ -12,13 +13,37 @@ from ..floats import largest
 from .elementwise_record import exact_exp
 from .likelihood_record import LikelihoodSpec, mean_of
 from .record import Edge, Wrong
+from .sigmoids import exact_softplus
 
 
 def exact_negative_binomial(log_mean, log_shape, count):
+    """For a whole count, whose rising factorial is a product."""
+    excess = exact_softplus(log_mean - log_shape)
+    rising = mp.fsum(exact_softplus(mp.log(j) - log_shape) for j in range(1, int(count)))
+    if log_mean < log_shape:
+        ratio = exact_exp(log_mean - log_shape)
+        rate = exact_exp(log_mean) * mp.log1p(ratio) / ratio
+    else:
+        rate = exact_exp(log_shape) * excess
+    return mp.log(math.factorial(int(count))) - rising + count * (excess - log_mean) + rate
+
+
+def shape_slope_magnitude(log_mean, log_shape, count):
+    """The slope by the log-shape crosses 0. Its terms fall as 1 / shape."""
     mean, shape = exact_exp(log_mean), exact_exp(log_shape)
-    with mp.extradps(int(min(abs(log_shape), 5000) / 2)):
-        constant = mp.loggamma(shape) + mp.loggamma(count + 1) - mp.loggamma(count + shape)
-        return constant + count * mp.log1p(shape / mean) + shape * mp.log1p(mean / shape)
+    written_out = min(count, 1 + shape * mp.log1p(count / shape)) + shape * mp.log1p(mean / shape)
+    return min(written_out, ((count + mean) ** 2 + count) / (2 * shape))
+
+
+def _gradient_magnitude(wrt, grad, x, s, count):
+    by_mean = count / (1 + np.vectorize(exact_exp)(x - s))
+    by_shape = np.vectorize(shape_slope_magnitude)(x, s, count)
+    return abs(grad) * (by_shape if wrt else by_mean) / x.size
+
+
+def _counts(shape, generator):
+    """None is 0, which the generic tests would take for a mask."""
+    return (torch.randint(1, 8, shape, generator=generator).double(),)
 
 
 def _scipy_negative_binomial(log_mean, log_shape, count):
@@ -68,13 +93,11 @@ SPECS = [
         name="negative_binomial_nll_loss",
         call=lambda x, s, count: so.negative_binomial_nll_loss(x, count, log_shape=s),
         ranges=((-2, 3), (-2, 4)),
-        # None is 0, which the generic tests would take for a mask.
-        extras=lambda shape, generator: (
-            torch.randint(1, 12, shape, generator=generator).double(),
-        ),
+        extras=_counts,
         factors=((1, 1), (4, 8), (16, 2)),
         scipy=_scipy_negative_binomial,
         exact=mean_of(exact_negative_binomial),
+        gradient_magnitude=_gradient_magnitude,
         edges=lambda dtype: [
             Edge(([-inf, 1], [0, -inf]), 0, (0, 0), ([0.0, -1.0],)),
             Edge(([0, 0], [inf, inf]), 1, ([0.5, 0], 0), ([0.0, 1.0],)),

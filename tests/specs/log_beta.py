@@ -57,7 +57,10 @@ SPECS = [
         partner=lambda a: 1 / a,
         inside=lambda a, b: (a > 0) & (b > 0),
         edges=lambda dtype: [
-            *(Edge((a, 1e3), -log(smallest(dtype)), (0, 0)) for a in (0, -1, -inf)),
+            *(
+                Edge((a, 1), -log(smallest(dtype)), (0, -smallest(dtype) * special.zeta(2)))
+                for a in (0, -1, -inf)
+            ),
             Edge((0, 0), log(2) - log(smallest(dtype)), (0, 0)),
             Edge((inf, inf), -inf, (0, 0)),
         ],

@@ -71,7 +71,7 @@ def _interval_reference(a, b):
 
 def _interval_edges(dtype):
     floor, tail = log(smallest(dtype)), special.log_ndtr(-10)
-    hazard = math.exp(-50 - tail) / _ROOT_2_PI
+    hazard = float(mp.npdf(10) / mp.ncdf(-10))
     return [
         *(Edge((a, b), special.log_ndtr(-2) + floor, (0, 0)) for a, b in ((2, 2), (-2, inf))),
         Edge((inf, 10), tail, (0, -hazard)),
@@ -83,10 +83,8 @@ def _interval_edges(dtype):
 
 def _interval_idiom(a, b):
     mirrored = a + b > 0
-    high, low = (
-        torch.special.log_ndtr(torch.where(mirrored, -other, own))
-        for own, other in ((a, b), (b, a))
-    )
+    high = torch.special.log_ndtr(torch.where(mirrored, -b, a))
+    low = torch.special.log_ndtr(torch.where(mirrored, -a, b))
     return high + (-(low - high).expm1()).log()
 
 

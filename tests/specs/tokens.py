@@ -12,6 +12,10 @@ from .row_record import RowSpec
 from .softmax import exact_log_softmax
 
 
+def _tokens(shape, generator):
+    return (torch.randint(shape[-1], shape[:-1], generator=generator),)
+
+
 def _picked(values, tokens):
     return np.take_along_axis(values, tokens[..., None], -1)[..., 0]
 
@@ -31,9 +35,7 @@ SPECS = [
         name="token_log_probs",
         call=so.token_log_probs,
         ranges=((-4, 4),),
-        extras=lambda shape, generator: (
-            torch.randint(shape[-1], shape[:-1], generator=generator),
-        ),
+        extras=_tokens,
         scipy=lambda x, tokens: _picked(special.log_softmax(x, -1), tokens),
         exact=lambda x, tokens: _picked(exact_log_softmax(x), tokens),
         edges=lambda dtype: [
