@@ -286,6 +286,7 @@ _LIKELIHOODS = (
         "if these are the areas of boxes, use safeops.box_iou_loss(boxes, targets), which takes "
         "boxes of any size, or of none",
         formulas=("common / (_ * _ + _ * _ - common)",),
+        reaches_back=True,
     ),
 )
 

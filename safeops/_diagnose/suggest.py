@@ -49,11 +49,21 @@ def _following(site: Site) -> list[Call]:
     return site.call.descendants()[:_CALLS_AFTER] if site.call else []
 
 
+def _divides_by_a_constant(call: Call) -> bool:
+    """As a mean does, which cancels nothing."""
+    if name_of(call) != "div" or len(call.operands) < 2:
+        return False
+    dividend, divisor = (isinstance(x, Ref) and x.requires_grad for x in call.operands[:2])
+    return dividend and not divisor
+
+
 def _is_for(entry: Entry, verdict: Verdict, site: Site) -> bool:
     if site.inside and (entry.formulas or (entry.ops and entry.fix)):
         return False  # the user can't edit that line
-    if entry.before and not any(name_of(call) in entry.before for call in _following(site)):
-        return False
+    if entry.before:
+        later = {name_of(call) for call in _following(site) if not _divides_by_a_constant(call)}
+        if later.isdisjoint(entry.before):
+            return False
     return (
         verdict.kind in entry.when
         and (not entry.ops or _op_of(site) in entry.ops)

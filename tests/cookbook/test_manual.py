@@ -11,7 +11,8 @@ import safeops as so
 from docs import plots
 
 DOCS = Path(plots.__file__).parent
-REPLACEMENTS = re.findall(r"`(so\.(\w+)\(.*?\))`", (DOCS / "from-torch.md").read_text("utf-8"))
+TABLES = (DOCS / "from-torch.md").read_text("utf-8").partition("## Losses that take a line")[0]
+REPLACEMENTS = re.findall(r"`(so\.(\w+)\(.*?\))`", TABLES)
 
 
 def test_every_operator_is_in_the_table_of_replacements():
@@ -24,6 +25,8 @@ def test_every_replacement_runs_and_is_finite_at_zero():
     x = torch.zeros(3, 3)
     names = {"so": so, "x": x, "y": x, "z": x.cfloat(), "mask": x > 0, "n": 2}
     names |= {"f": torch.log, "g": torch.neg, "index": x[0].long(), "labels": x[0].long()}
+    names |= {"log_var": x, "log_shape": x, "parameters": [x]}
+    names |= dict.fromkeys(("boxes", "targets"), torch.zeros(3, 4))
     for call, _ in REPLACEMENTS:
         assert all(y.isfinite().all() for y in tree_leaves(eval(call, names))), call
 

@@ -70,7 +70,9 @@ WITH_A_FIX = {
     "log of ndtr": on(lambda x: torch.special.ndtr(x).log(), -6.0),
     "log of erf": on(lambda x: (0.5 * (1 + x.erf())).log(), -4.2),
     "normal interval": on(lambda x: (torch.special.ndtr(x + 1) - torch.special.ndtr(x)).log(), 5.8),
-    "log_beta": on(lambda a: a.lgamma() + (b := a * 0 + 2).lgamma() - (a + b).lgamma(), 1e37),
+    "log_beta": on(
+        lambda a: a.lgamma() + (b := a / 8).lgamma() - (a + b).lgamma(), 1e4, dtype=HALF
+    ),
     "log_ratio": on(lambda x: (x / tensor([1e-30])).log(), 1e20),
     "softmax of exps": on(lambda x: (x.exp() / x.exp().sum())[0], 100.0, 99.0),
     "softmax with a mask": on(softmax_with_a_mask, [1.0, 2.0], [3.0, 4.0]),
@@ -312,7 +314,7 @@ IN_WORDS = {
         on(lambda x: (x - (2 * x + 200)).exp(), -200.0),
     ),
     "steep exponential": (
-        on(lambda x: (x.exp() - x - 1).mean(), 100.0, 94.0),
+        on(lambda x: (x.exp() - x - 1).sum() / KEEP.sum(), 100.0, 94.0),
         on(lambda x: so.masked_mean(so.safe_exp(x, max_slope=10) - x - 1, None), 100.0, 94.0),
     ),
     "exponential": (

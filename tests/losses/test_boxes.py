@@ -64,7 +64,7 @@ def test_any_finite_boxes_give_finite_results(kind, dtype, device):
     assert not loss(upright, upright).any()
 
 
-def test_an_area_that_overflows_float16(device):
+def test_an_area_that_overflows_float16(path, device):
     a, b = T([[400.0, 200, 1200, 800], [0, 0, 800, 400]], device=device)
     got = evaluate(so.box_iou_loss, a.half(), b.half())
     want = evaluate(partial(textbook, kind="giou"), a.double(), b.double())
@@ -73,7 +73,7 @@ def test_an_area_that_overflows_float16(device):
 
 
 @every_kind
-def test_a_collapsed_prediction_grows_back(kind, device):
+def test_a_collapsed_prediction_grows_back(kind, path, device):
     boxes = T([[1, 0.5, 1, 0.5], [3, 2.5, -1, -1.5]], device=device)
     loss = partial(so.box_iou_loss, target=T(BOX, device=device), kind=kind, reduction="none")
     value, gradient = evaluate(loss, boxes)

@@ -87,13 +87,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_hard_input(name, device, request):
-    function, inputs, *expected = CASES[name]
-    for mode in ("off", "on") if request.config.getoption("--all-kernels") else ("off",):
-        with so.set_fusion(mode):
-            results = evaluate(function, *(T([x, x], device=device) for x in inputs))
-        for got, want in zip(results, (expected[0], *expected[1]), strict=True):
-            assert_relative(got, float(want))
+def test_hard_input(name, path, device):
+    function, inputs, value, gradients = CASES[name]
+    results = evaluate(function, *(T([x, x], device=device) for x in inputs))
+    for got, want in zip(results, (value, *gradients), strict=True):
+        assert_relative(got, float(want))
 
 
 def _close(got, want, size):
@@ -182,7 +180,7 @@ X = torch.rand(2, 3)
         (
             lambda: so.binary_cross_entropy(X, X, max_slope=0),
             ValueError,
-            r"max_slope must be above",
+            r"max_slope must be",
         ),
         (lambda: so.binary_cross_entropy(X, X, weight=X[None]), ValueError, r"weight must broad"),
         (lambda: so.normal_kl(X, X, False), TypeError, r"prior_mean must be a tensor or a real"),

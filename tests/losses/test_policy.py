@@ -1,4 +1,4 @@
-"""What policy optimisation needs: token log-probabilities, capped slopes and a floored deviation."""
+"""For policy optimisation: token log-probabilities, capped slopes and a floored deviation."""
 
 import math
 from functools import partial
@@ -34,7 +34,7 @@ def test_token_log_probs_are_torchs(shape, method, device):
     assert_agree(weighted, lambda x: theirs(x) * weights * (tokens != 2), x)
 
 
-def test_a_sure_token(method, device):
+def test_a_sure_token(method, path, device):
     ours = partial(so.token_log_probs, target=T([[0]], device=device))
     value, gradient = evaluate(ours, T([[[20.0, 0]]], device=device))
     assert_relative(value, -math.log1p(math.exp(-20)))
@@ -69,7 +69,7 @@ def test_tokens_that_do_not_fit():
 
 
 @pytest.mark.parametrize("function", [so.safe_exp, so.safe_expm1])
-def test_a_capped_slope_leaves_the_value_alone(function, dtype, method, device):
+def test_a_capped_slope_leaves_the_value_alone(function, dtype, method, path, device):
     x = T([-math.inf, -8, 0, 2, 5, 2e4, math.inf], dtype=dtype, device=device)
     capped = partial(function, max_slope=10)
     value, gradient = evaluate(capped, x)
@@ -89,7 +89,7 @@ def _floored(x, mask, floor):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_a_floor_on_the_deviation(weighted, device):
+def test_a_floor_on_the_deviation(weighted, path, device):
     x = randn(5, 6, device=device) * T([0, 1e-9, 0.1, 2, 1e9], device=device)[:, None]
     mask = (torch.arange(6, device=device) < 5)[None].to(x.dtype if weighted else torch.bool)
     ours = partial(so.masked_standardize, mask=mask, dim=-1, min_std=0.25)

@@ -174,11 +174,9 @@ def test_also_without_float64(name):
 
 
 @every_term
-def test_also_fused(name, device, request):
-    if not request.config.getoption("--all-kernels"):
-        pytest.skip("needs --all-kernels")
-    with so.set_fusion("on"):
-        assert misses(name, torch.float32, device) == []
+@pytest.mark.parametrize("path", ["fused"], indirect=True)
+def test_also_fused(name, path, device):
+    assert misses(name, torch.float32, device) == []
 
 
 @pytest.mark.parametrize("name", ["poisson-full", "bernoulli-max_slope", "kl-prior"])
