@@ -26,6 +26,7 @@ OPERATORS = (
     "log_ratio",
     "box_iou_loss",
 )
+PATHS = ("plain", "fused")
 LAYERS, WIDTH = 6, 512
 
 
@@ -37,19 +38,13 @@ def row(case, code, us, peak="", kept=""):
 
 def operator_rows():
     for name in OPERATORS:
-        times = speed.measure(
-            BY_ID[name], Setting(LARGE), ("unsafe", "plain", "fused"), None, "cpu"
-        )
+        times = speed.measure(BY_ID[name], Setting(LARGE), ("unsafe", *PATHS), None, "cpu")
         yield from (row(name, code, time["us"]) for code, time in times.items())
 
 
 def token_rows():
     operands = memory.logits(1).requires_grad_(), torch.randint(memory.VOCABULARY, (memory.TOKENS,))
-    codes = {
-        "torch": gathered_log_softmax,
-        "plain": so.token_log_probs,
-        "fused": so.token_log_probs,
-    }
+    codes = {"torch": gathered_log_softmax, **dict.fromkeys(PATHS, so.token_log_probs)}
     steps, sizes = {}, {}
     for code, function in codes.items():
         mode = "on" if code == "fused" else "off"
@@ -91,13 +86,12 @@ def page(rows):
     def ms(case, code):
         return f"{float(found[case, code]['us']) / 1000:.1f}"
 
-    paths = ("plain", "fused")
-    ratios = {path: [ratio(name, path, "unsafe") for name in OPERATORS] for path in paths}
+    ratios = {path: [ratio(name, path, "unsafe") for name in OPERATORS] for path in PATHS}
     operators = [
-        [f"`{name}`", ms(name, "unsafe"), *(f"{ratios[path][i]:.2f}" for path in paths)]
+        [f"`{name}`", ms(name, "unsafe"), *(f"{ratios[path][i]:.2f}" for path in PATHS)]
         for i, name in enumerate(OPERATORS)
     ]
-    means = (f"{statistics.geometric_mean(ratios[path]):.2f}" for path in paths)
+    means = (f"{statistics.geometric_mean(ratios[path]):.2f}" for path in PATHS)
     operators.append(["geometric mean", "", *means])
 
     case, sizes = "token_log_probs", ("kept_bytes", "peak_bytes")
@@ -107,7 +101,7 @@ def page(rows):
             *(f"{int(found[case, code][size]) / memory.MIB:.2f}" for size in sizes),
             *(f"{ratio(case, code, 'torch', column):.3f}" for column in ("peak_bytes", "us")),
         ]
-        for code in ("torch", *paths)
+        for code in ("torch", *PATHS)
     ]
     clipping = [
         [case.split()[1], ms(case, "torch"), f"{ratio(case, 'plain', 'torch'):.2f}"]
@@ -119,7 +113,7 @@ def page(rows):
         "# Likelihoods, tokens and clipping\n\n"
         "All on one CPU thread, with the codes of a row or a table taking turns.\n\n"
         "## Likelihoods and task losses\n\n"
-        "Forward plus backward on 2^20 float32 elements, beside the formula written out in torch.\n\n"
+        "Forward plus backward on 2^20 float32 elements, beside the formula in torch.\n\n"
         + table(["Operator", "Unsafe, ms", "Plain ÷ unsafe", "Fused ÷ unsafe"], operators)
         + "\n## Token log-probabilities\n\n"
         f"Forward plus backward on {memory.TOKENS} × {memory.VOCABULARY} bfloat16 logits, beside "

@@ -24,7 +24,7 @@ class Vae(nn.Module):
         super().__init__()
         self.encoder, self.decoder = nn.Linear(FEATURES, 2 * LATENT), nn.Linear(LATENT, FEATURES)
         self.log_var = nn.Parameter(torch.zeros(FEATURES))
-        nn.init.constant_(self.decoder.bias, 2.0)
+        self.decoder.bias.data = torch.tensor([-5.0, *[2.0] * (FEATURES - 1)])
 
     def forward(self, data):
         z_mean, z_log_var = self.encoder(data - 2).chunk(2, -1)
@@ -43,14 +43,14 @@ def train(loss, seed):
     """The squared error as a share of the data's variance, and the blank feature's log-variance."""
     torch.manual_seed(seed)
     model, data = Vae(), draw_data()
-    with torch.no_grad():
-        model.decoder.bias[0] = -5
     # The variances' high rate brings on in 300 steps what otherwise takes many thousands.
     layers = [*model.encoder.parameters(), *model.decoder.parameters()]
     optimizer = torch.optim.Adam([{"params": layers}, {"params": model.log_var, "lr": 0.5}], 0.02)
     for _ in range(300):
         optimizer.zero_grad()
-        loss(data, *model(data)).backward()
+        if (value := loss(data, *model(data))).isnan():
+            return torch.nan, torch.nan
+        value.backward()
         so.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     error = (model(data)[0] - data).square().mean() / data.var(0).mean()

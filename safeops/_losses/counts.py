@@ -143,7 +143,7 @@ class NegativeBinomial:
 
 
 class NegativeBinomialNllLoss(PointwiseLoss):
-    arguments = ("input", "target", "log_shape")
+    arguments = ("input", "target", "log_shape")  # type: ignore[assignment]
 
     def needs_headroom(self) -> bool:
         return True

@@ -25,7 +25,7 @@ P = ParamSpec("P")
 
 
 class GaussianNllLoss(PointwiseLoss):
-    arguments = ("input", "target", "log_var")
+    arguments = ("input", "target", "log_var")  # type: ignore[assignment]
 
     full: bool
 

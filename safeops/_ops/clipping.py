@@ -49,7 +49,12 @@ def _measure(tensors: Sequence[Tensor], p: float) -> Norm:
     if p == math.inf:
         return Norm(torch.linalg.vector_norm(_norms(tensors, p).to(wide), p), one)
     if check.can_look_at(first):
-        quick = torch.linalg.vector_norm(_norms(tensors, p, own).to(wide), p)
+        if p == 2 and first.dtype is not own:
+            # On the CPU, a norm that widens its input takes twice as long as this.
+            flat = (x.to(own).flatten() for x in tensors)
+            quick = torch.stack([x.dot(x) for x in flat]).to(wide).sum().sqrt()
+        else:
+            quick = torch.linalg.vector_norm(_norms(tensors, p, own).to(wide), p)
         if _is_trusted(quick.item(), p, own):
             return Norm(quick, one)
     if own is not wide and p <= _WIDE_POWERS:
@@ -148,7 +153,8 @@ def _clip(grads: list[Tensor], max_norm: float, p: float, error_if_nonfinite: bo
 
     home, wide = grads[0].device, wide_dtype(grads[0])
     norms = [torch.stack(_measure_group(group, p)).to(home, wide) for group in groups.values()]
-    size, multiple = norms[0] if len(norms) == 1 else _combine(*torch.stack(norms, 1), p)
+    sizes, multiples = torch.stack(norms, 1)
+    size, multiple = norms[0] if len(norms) == 1 else _combine(sizes, multiples, p)
     is_finite = size.isfinite() & multiple.isfinite()
     if error_if_nonfinite and not is_finite:
         raise RuntimeError(

@@ -90,6 +90,7 @@ class MaskedStandardize(SpreadOperator):
 
     def is_floored(self, deviations: Deviations) -> Tensor:
         """Which rows are divided by `min_std`."""
+        assert self.min_std is not None
         std = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std())
         return deviations.unscaled(std, power=1) < self.min_std
 

@@ -40,6 +40,7 @@ EXPECTED = {
     },
     "whitening": {"eigh": NAN, "safe_sqrtm": above(0.75)},
     "attention": {"masked_fill, softmax": NAN, "masked_softmax": below(0.5)},
+    "boxes": {"torch": NAN, "safeops": above(0.7)},
     "contrastive": {"before training": above(0.35), "torch": NAN, "safeops": below(0.32)},
     "grad_scaler": {
         "torch, loss": NAN,
@@ -47,6 +48,7 @@ EXPECTED = {
         "safeops, loss": below(0.5),
         "safeops, scale": (2**8, 2**20),
     },
+    "grpo": {"torch": NAN, "safeops": above(0.9)},
     "kervolution": {
         **{f"torch, {name}": NAN for name in ("euclidean", "rbf", "sigmoid")},
         **{f"safeops, {name}": above(0.8) for name in kervolution.KERNELS},
@@ -76,6 +78,11 @@ EXPECTED = {
         "safeops, after the ReLU": below(0.6),
         "safeops": below(0.4),
         "safeops, max_slope=10": below(0.25),
+    },
+    "vae": {
+        "torch, error": NAN,
+        "safeops, error": below(0.35),
+        "safeops, log-variance": below(-104),
     },
     "where": {"where": NAN, "where over safe_pow": below(2), "piecewise": below(2)},
 }
