@@ -36,8 +36,12 @@ def partial_fractions(function, count):
 def scaled_mills(z):
     if z == 1:
         return mp.mpf(1)
-    t = 4 * (1 + z) / (1 - z)
+    t = 4 * mp.mpf(1 + z) / (1 - z)
     return (1 + t) * mp.ncdf(-t) / mp.npdf(t)
+
+
+def mills_slope(z):
+    return (scaled_mills(z) - scaled_mills(-1)) / (z + 1)
 
 
 def main():
@@ -45,9 +49,9 @@ def main():
         print("lgamma", *partial_fractions(lambda y: stirling_remainder(1 / y) / y, count))
         print("digamma", *partial_fractions(lambda y: digamma_remainder(1 / y) / y**2, count))
     for count in (12, 26):
-        coefficients = mp.chebyfit(scaled_mills, [-1, 1], count)
-        points = mp.linspace(-1, 0.999, 200)
-        error = max(abs(mp.polyval(coefficients, z) - scaled_mills(z)) for z in points)
+        coefficients = mp.chebyfit(mills_slope, [-1, 1], count)
+        points = mp.linspace(-0.999, 0.999, 200)
+        error = max(abs(mp.polyval(coefficients, z) - mills_slope(z)) for z in points)
         print("Mills", [float(c) for c in coefficients[::-1]], float(error))
 
 
