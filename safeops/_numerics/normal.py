@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._engine.arithmetic import clamp_finite
+from .._engine.dtypes import cast, widen
 from .elementary import difference_error, polynomial
 
 LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
@@ -66,9 +67,10 @@ _NARROW = 0.75
 _NARROW_DEGREE = {torch.float32: 6, torch.float64: 13}
 
 
-def _scaled_mills(t: Tensor) -> Tensor:
+def _scaled_tail(t: Tensor) -> Tensor:
+    """`(1 + t) * ndtr(-t) * exp(t**2 / 2)`, which is exactly 1/2 at 0."""
     rise = t / (t + 4) * 2
-    return math.sqrt(math.pi / 2) + rise * polynomial(rise - 1, _MILLS[t.dtype])
+    return 0.5 + rise * polynomial(rise - 1, [c * _DENSITY_AT_0 for c in _MILLS[t.dtype]])
 
 
 def _mean_density(tilt: Tensor, half: Tensor) -> Tensor:
@@ -113,21 +115,24 @@ class Interval:
         near, far = torch.where(high > 0, high, -high), -low
         far = torch.where(narrow, 1, far)
         self._span = 1 + near
-        beyond_near = _scaled_mills(near)
-        beyond_far = _scaled_mills(far) * (self._span / (1 + far)) * self._drop.exp()
-        #: The mass of an interval in the tail is this times density(high) / span.
+        beyond_near = _scaled_tail(near)
+        beyond_far = _scaled_tail(far) * (self._span / (1 + far)) * self._drop.exp()
+        #: The mass of an interval in the tail is this times exp(-high**2 / 2) / span.
         self._body = torch.where(narrow | across, 1, beyond_near - beyond_far)
-        density = (-0.5 * near * near).exp() * _DENSITY_AT_0
-        self._tails = torch.where(across, density * (beyond_near + beyond_far) / self._span, 0)
+        # The logarithm of 1 - tails magnifies each rounding here.
+        both = (widen(beyond_near) + widen(beyond_far)) / (1 + widen(near))
+        tails = both * widen(torch.where(across, (-0.5 * near * near).exp(), 0))
+        self._rest = rest = 1 - cast(tails, near.dtype)
+        self._lost = cast((1 - widen(rest)) - tails, near.dtype)
 
     def log_mass(self) -> Tensor:
-        narrow, across, rest = self._narrow, self._across, 1 - self._tails
+        narrow, across, rest = self._narrow, self._across, self._rest
         size = torch.where(narrow, self._width, self._span)
         shape = torch.where(narrow, self._mean_density, torch.where(across, rest, self._body))
         centre, log_size = torch.where(narrow, self._middle, self._high), size.log()
-        scale = torch.where(narrow, log_size, -log_size) - LOG_ROOT_2_PI - 0.5 * centre * centre
+        scale = torch.where(narrow, log_size - LOG_ROOT_2_PI, -log_size) - 0.5 * centre * centre
         # Next to 1, `rest` has lost digits of the tails, which one term of the series puts back.
-        return shape.log() + torch.where(across, ((1 - rest) - self._tails) / rest, scale)
+        return shape.log() + torch.where(across, self._lost / rest, scale)
 
     def density_over_mass(self, at_high: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
         """At one end, as an exponent, a factor and two divisors."""
@@ -135,8 +140,8 @@ class Interval:
         end = torch.where(across, torch.where(at_high, self._high, self._low), 0)
         from_middle = torch.where(at_high, -self._tilt, self._tilt) - 0.5 * self._half.square()
         wide = torch.where(across, -0.5 * end * end, torch.where(at_high, 0, self._drop))
-        factor = torch.where(narrow, 1, torch.where(across, _DENSITY_AT_0, self._span))
-        shape = torch.where(across, 1 - self._tails, self._body)
+        factor = torch.where(narrow, 1, torch.where(across, 1, self._span) * _DENSITY_AT_0)
+        shape = torch.where(across, self._rest, self._body)
         divisors = (
             torch.where(narrow, self._width, 1),
             torch.where(narrow, self._mean_density, shape),

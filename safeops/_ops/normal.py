@@ -31,6 +31,9 @@ class LogNdtrDiff(Elementwise):
 
     fill: float | None
 
+    def needs_headroom(self) -> bool:
+        return True
+
     def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         empty = a <= b
         high = torch.where(empty, -a.abs(), a)

@@ -11,6 +11,7 @@ import safeops as so
 from ..floats import assert_identical, random_floats, special_values
 from ..specs.boxes import BOX, random_boxes
 from ..vectors.support import assert_agree, assert_relative, evaluate
+from .support import both_paths
 
 T = torch.tensor
 every_kind = pytest.mark.parametrize("kind", ["iou", "giou", "diou", "ciou"])
@@ -64,6 +65,7 @@ def test_any_finite_boxes_give_finite_results(kind, dtype, device):
     assert not loss(upright, upright).any()
 
 
+@both_paths
 def test_an_area_that_overflows_float16(path, device):
     a, b = T([[400.0, 200, 1200, 800], [0, 0, 800, 400]], device=device)
     got = evaluate(so.box_iou_loss, a.half(), b.half())
@@ -73,6 +75,7 @@ def test_an_area_that_overflows_float16(path, device):
 
 
 @every_kind
+@both_paths
 def test_a_collapsed_prediction_grows_back(kind, path, device):
     boxes = T([[1, 0.5, 1, 0.5], [3, 2.5, -1, -1.5]], device=device)
     loss = partial(so.box_iou_loss, target=T(BOX, device=device), kind=kind, reduction="none")

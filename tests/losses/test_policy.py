@@ -14,6 +14,7 @@ from ..gpu.test_formulas import narrow  # noqa: F401
 from ..specs.tokens import gathered_log_softmax
 from ..vectors.allocations import allocated
 from ..vectors.support import assert_agree, assert_relative, evaluate, rand, randn
+from .support import both_paths
 
 T = torch.tensor
 
@@ -34,6 +35,7 @@ def test_token_log_probs_are_torchs(shape, method, device):
     assert_agree(weighted, lambda x: theirs(x) * weights * (tokens != 2), x)
 
 
+@both_paths
 def test_a_sure_token(method, path, device):
     ours = partial(so.token_log_probs, target=T([[0]], device=device))
     value, gradient = evaluate(ours, T([[[20.0, 0]]], device=device))
@@ -69,6 +71,7 @@ def test_tokens_that_do_not_fit():
 
 
 @pytest.mark.parametrize("function", [so.safe_exp, so.safe_expm1])
+@both_paths
 def test_a_capped_slope_leaves_the_value_alone(function, dtype, method, path, device):
     x = T([-math.inf, -8, 0, 2, 5, 2e4, math.inf], dtype=dtype, device=device)
     capped = partial(function, max_slope=10)
@@ -89,6 +92,7 @@ def _floored(x, mask, floor):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
+@both_paths
 def test_a_floor_on_the_deviation(weighted, path, device):
     x = randn(5, 6, device=device) * T([0, 1e-9, 0.1, 2, 1e9], device=device)[:, None]
     mask = (torch.arange(6, device=device) < 5)[None].to(x.dtype if weighted else torch.bool)

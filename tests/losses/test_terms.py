@@ -174,6 +174,7 @@ def test_also_without_float64(name):
 
 
 @every_term
+@pytest.mark.sampled
 @pytest.mark.parametrize("path", ["fused"], indirect=True)
 def test_also_fused(name, path, device):
     assert misses(name, torch.float32, device) == []

@@ -45,7 +45,8 @@ class BoxSpec(RowSpec):
         for seed, scale in enumerate(self.scales(dtype)):
             inputs, extras = ([x * scale] for (x,) in self.ordinary(dtype, device, seed=seed))
             with mp.workdps(120 + int(2 * abs(mp.log10(scale)))):
-                found += self._value_misses(inputs, extras) + self._gradient_misses(inputs, extras)
+                found += self.value_misses(self.call(*inputs, *extras), inputs, extras)
+                found += self._gradient_misses(inputs, extras)
         return found
 
     def check_against_scipy(self, data, device):

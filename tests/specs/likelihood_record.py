@@ -25,6 +25,6 @@ class LikelihoodSpec(RowSpec):
             inputs, extras = self.ordinary(dtype, device, (2, 4), seed)
             inputs = [x * factor for x, factor in zip(inputs, factors, strict=True)]
             with mp.workdps(130):
-                found += self._value_misses(inputs, extras)
+                found += self.value_misses(self.call(*inputs, *extras), inputs, extras)
                 found += self._gradient_misses(inputs, extras)
         return found
