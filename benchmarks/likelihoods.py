@@ -111,7 +111,8 @@ def page(rows):
     table = harness.markdown_table
     return (
         "# Likelihoods, tokens and clipping\n\n"
-        "All on one CPU thread, with the codes of a row or a table taking turns.\n\n"
+        "All on one CPU thread, with the codes taking turns. The allocator keeps its memory, so "
+        "no code pays for page faults, which would favour the one that allocates less.\n\n"
         "## Likelihoods and task losses\n\n"
         "Forward plus backward on 2^20 float32 elements, beside the formula in torch.\n\n"
         + table(["Operator", "Unsafe, ms", "Plain ÷ unsafe", "Fused ÷ unsafe"], operators)

@@ -49,12 +49,7 @@ def _measure(tensors: Sequence[Tensor], p: float) -> Norm:
     if p == math.inf:
         return Norm(torch.linalg.vector_norm(_norms(tensors, p).to(wide), p), one)
     if check.can_look_at(first):
-        if p == 2 and first.dtype is not own:
-            # On the CPU, a norm that widens its input takes twice as long as this.
-            flat = (x.to(own).flatten() for x in tensors)
-            quick = torch.stack([x.dot(x) for x in flat]).to(wide).sum().sqrt()
-        else:
-            quick = torch.linalg.vector_norm(_norms(tensors, p, own).to(wide), p)
+        quick = torch.linalg.vector_norm(_norms(tensors, p, own).to(wide), p)
         if _is_trusted(quick.item(), p, own):
             return Norm(quick, one)
     if own is not wide and p <= _WIDE_POWERS:
