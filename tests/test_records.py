@@ -12,6 +12,8 @@ NOT_OPERATORS = {"nn", "set_fusion", "explain", "guard", "detect", "audit", "wat
 NOT_OPERATORS |= {"NonFiniteError", "DomainError"}
 # Its branches are the caller's own code, so it has its own test file.
 NOT_OPERATORS |= {"piecewise"}
+# It changes gradients in place and has none of its own.
+NOT_OPERATORS |= {"clip_grad_norm_"}
 
 
 def test_every_export_has_a_record():

@@ -35,6 +35,8 @@ class Operator:
     #: The aten overload whose dtype under autocast this one copies, such as "sum.dim_IntList".
     counterpart: ClassVar[str | None] = None
     is_loss: ClassVar[bool] = False
+    #: Whether half types give float32 even without autocast.
+    returns_float32: ClassVar[bool] = False
     #: Whether the result has size 1 along `dims`, as a sum has, and not that of the input.
     reduces: ClassVar[bool] = True
     #: Whether the operands and the result broadcast with each other.

@@ -38,7 +38,8 @@ def prepare(
     compute = torch.float64 if wide and not first.is_mps else torch.float32
 
     autocast = compat.autocast_is_on() and _autocast_covers(first.device)
-    if autocast and dtype is not torch.float64 and _returns_float32(op, first.device):
+    widens = op.returns_float32 or (autocast and _returns_float32(op, first.device))
+    if widens and dtype is not torch.float64:
         dtype = torch.float32
     if (fill := options.get("fill")) and LARGEST[dtype] < abs(fill) < math.inf:
         op = op.replace(fill=math.copysign(LARGEST[dtype], fill))

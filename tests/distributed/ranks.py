@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -27,6 +27,7 @@ from safeops._engine.compat import CAN_FUSE
 from ..gpu.disguise import as_gpu, uncompiled
 from ..paths import is_fused
 from ..specs import SPECS
+from ..specs.boxes import textbook_giou
 
 ROWS, CLASSES = 9, 4
 WEIGHT = torch.tensor([1.0, 2.0, 0.5, 3.0], dtype=torch.float64)
@@ -45,6 +46,10 @@ def _sigmoid_focal(out, y, keep):
 def _dice(out, y, keep):
     p, y = out.sigmoid()[keep], y[keep]
     return 1 - (2 * (p * y).sum() + 1) / (p.sum() + y.sum() + 1)
+
+
+def _box(x):
+    return torch.cat([x[:, :2], x[:, :2] + x[:, 2:].exp()], 1)
 
 
 def _standardized(out, y, keep, group):
@@ -105,6 +110,23 @@ def objectives():
         "cross_entropy": (
             _class_loss(so.cross_entropy, weight=WEIGHT),
             _on_kept(lambda x, y: F.cross_entropy(x, y.argmax(1), WEIGHT)),
+        ),
+        "binary_cross_entropy": (
+            _loss(so.binary_cross_entropy, torch.sigmoid),
+            _on_kept(F.binary_cross_entropy_with_logits),
+        ),
+        "gaussian_nll_loss": (
+            _loss(so.gaussian_nll_loss, log_var=0.0),
+            _on_kept(lambda x, y: F.mse_loss(x, y) / 2),
+        ),
+        "poisson_nll_loss": (_loss(so.poisson_nll_loss), _on_kept(F.poisson_nll_loss)),
+        "negative_binomial_nll_loss": (
+            _loss(so.negative_binomial_nll_loss, log_shape=0.0),
+            _on_kept(lambda x, y: (y * F.softplus(-x) + F.softplus(x)).mean()),
+        ),
+        "box_iou_loss": (
+            lambda out, y, keep, group: so.box_iou_loss(_box(out), _box(y), mask=keep, group=group),
+            _on_kept(lambda x, y: textbook_giou(_box(x), _box(y), torch).mean()),
         ),
         "softmax_focal_loss": (_class_loss(so.softmax_focal_loss), _softmax_focal),
     }
@@ -203,6 +225,25 @@ def check_one_rank_may_watch():
     keep = torch.full((2,), dist.get_rank() > 0)
     with so.watch(strict=True) if dist.get_rank() == 0 else contextlib.nullcontext():
         assert so.masked_mean(torch.ones(2), keep, group=dist.group.WORLD) == 1
+
+
+def check_clipping_sharded_gradients():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for scale, p in [(1, 2), (1e200, 2), (1e200, torch.inf), (torch.nan, torch.inf)]:
+        torch.manual_seed(0)
+        whole = [torch.randn(shape) for shape in [(5, 3), (1, 2), (4,), (2,)]]
+        norm = torch.linalg.vector_norm(torch.cat([x.flatten() for x in whole]), p)
+        given = [x * scale if scale == scale or x is whole[1] else x for x in whole]
+        grads = [distribute_tensor(x, mesh, [Shard(0)]) for x in given[:2]]
+        grads.append(distribute_tensor(given[2], mesh, [Replicate()]))
+        grads.append(DTensor.from_local(given[3] / mesh.size(), mesh, [Partial()]))
+        parameters = [torch.zeros_like(x) for x in grads]
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad
+        found = so.clip_grad_norm_(parameters, 0.5, p).full_tensor()
+        assert_close(found, norm * scale, equal_nan=True)
+        expected = [x * 0.5 / norm for x in whole] if scale == scale else given
+        assert_close([x.grad.full_tensor() for x in parameters], expected, equal_nan=True)
 
 
 def check_sharded_tensors():

@@ -9,10 +9,14 @@ from ..floats import assert_identical, is_half
 from ..paths import is_fused
 
 
+def _result_dtype(spec, dtype):
+    return torch.float32 if spec.returns_float32 and is_half(dtype) else dtype
+
+
 def test_the_result_is_a_named_node_of_the_inputs_dtype(spec, dtype, path, device):
     inputs, extras = spec.ordinary(dtype, device)
     value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
-    assert (value.dtype, value.device) == (dtype, inputs[0].device)
+    assert (value.dtype, value.device) == (_result_dtype(spec, dtype), inputs[0].device)
     node = spec.node or "".join(map(str.capitalize, spec.name.split("_")))
     assert value.grad_fn.name() == node + "Backward"
 
@@ -22,9 +26,8 @@ def test_half_types_round_once(spec, device):
         inputs, extras = spec.ordinary(dtype, device)
         value, gradients = spec.evaluate(inputs, extras, 0.5)
         exact_value, exact_gradients = spec.evaluate([x.float() for x in inputs], extras, 0.5)
-        assert_identical(
-            [value, *gradients], [x.to(dtype) for x in (exact_value, *exact_gradients)]
-        )
+        assert_identical(value, exact_value.to(_result_dtype(spec, dtype)))
+        assert_identical(gradients, [x.to(dtype) for x in exact_gradients])
 
 
 def test_integers_give_the_default_dtype(spec, device):
@@ -42,7 +45,8 @@ def test_autocast(spec, dtype, device):
         expected = spec.counterpart(*inputs).dtype if spec.counterpart else dtype
     assert value.dtype == (torch.promote_types(dtype, torch.float32) if spec.wrong else expected)
     outside_value, outside_gradients = spec.evaluate(inputs, extras)
-    assert_identical((value.to(dtype), gradients), (outside_value, outside_gradients))
+    value = value.to(_result_dtype(spec, dtype))
+    assert_identical((value, gradients), (outside_value, outside_gradients))
 
 
 def test_no_input_changes_and_the_result_may(spec, dtype, path, device):

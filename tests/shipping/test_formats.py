@@ -9,6 +9,7 @@ import torch
 import safeops as so
 from safeops._engine import shortcuts
 
+from ..floats import ulp_error
 from ..rules.test_3_edges import assert_matches
 from . import formats
 
@@ -56,8 +57,12 @@ def test_values(spec, ship, dtype):
         got, want = shipped(*operands), spec.call(*operands)
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         agree = torch.isclose(got, want, rtol=tolerance, atol=torch.finfo(dtype).tiny)
-        if not agree.all():
-            assert not spec.elementwise, [x[~agree] for x in (*operands, got, want)]
+        if spec.elementwise:
+            # Next to a zero of the function, only the change that 1 ULP of input causes is a bound.
+            for *point, value in zip(*(x[~agree] for x in (*operands, got)), strict=True):
+                error = ulp_error(value.item(), spec._exact_at(point, 1)[0], dtype)
+                assert error <= spec._play(point, 1, 0), (point, value)
+        elif not agree.all():
             # A runtime adds in an order of its own, so mpmath settles a dispute.
             with mp.workdps(700):
                 assert spec.value_misses(got, inputs, extras) == []

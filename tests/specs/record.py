@@ -64,6 +64,8 @@ class Spec:
     idiom: Callable | None = None
     #: The torch call whose dtype under autocast the operator copies, if there is one.
     counterpart: Callable | None = None
+    #: Whether half types give float32.
+    returns_float32: bool = False
     #: The name of `grad_fn`, where the operator wraps another.
     node: str | None = None
     #: Whether fusion runs its own kernels, and if not, whether it does on a GPU all the same.

@@ -14,7 +14,7 @@ from ..definition import Operator
 from . import chunks, exchange, inductor
 from .layout import Extent, Form
 from .request import Request, float_options
-from .row_values import hoist_into_one_loop, hoist_row_values
+from .row_values import hoist_into_one_loop, hoist_row_values, store_tangles
 from .tiling import ALIGNMENT, Bucket
 
 Run = Callable[[list[Any]], Sequence[Tensor]]
@@ -84,6 +84,7 @@ def build(op: Operator, request: Request) -> tuple[Run, tuple[Form, ...]]:
             is_matrix = call.rank == 2 and call.dims == (-1,) and not call.group
             by_rows = is_matrix and shortcuts.find(op, call).is_memory_bound
             (hoist_into_one_loop if by_rows else hoist_row_values)(module)
+            store_tangles(module)
         elif not request.narrow:
             # A stored value may cost a launch, which is worth it only to spare elements float64.
             hoist_row_values(module, slow=torch.float64)

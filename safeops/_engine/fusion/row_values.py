@@ -19,6 +19,8 @@ _WORTH_STORING = 4
 _COSTS = dict.fromkeys(("div", "reciprocal", "sqrt", "rsqrt", "pow"), _WORTH_STORING)
 _COSTS |= dict.fromkeys(("exp", "exp2", "log", "log2", "log1p"), _WORTH_STORING)
 _COSTS |= dict.fromkeys(("scalar_tensor", "full", "expand"), 0)
+# A formula of more steps than this, counting each as often as it is used.
+_TANGLED = 40
 _ALREADY_STORED = ("sum", "amax")
 
 
@@ -38,6 +40,27 @@ def hoist_row_values(module: GraphModule, slow: torch.dtype | None = None) -> No
                 stored = graph.call_function(compat.store_op(), (node,))
             stored.meta.update(node.meta)
             for user in larger:
+                user.replace_input_with(node, stored)
+    module.recompile()
+
+
+def store_tangles(module: GraphModule) -> None:
+    """Stores a value that has several uses and a long formula. It stays in the same loop.
+
+    Inductor walks an inlined formula once for each use, which takes it exponential time.
+    """
+    graph = module.graph
+    steps: dict[Node, int] = {}
+    for node in list(graph.nodes):
+        if not _is_inlined(node) or node.target is compat.store_op() or _loops(node) < 1:
+            continue
+        steps[node] = 1 + sum(steps.get(x, 0) for x in node.all_input_nodes)
+        if steps[node] > _TANGLED and len(node.users) > 1 and _dtype(node) is not torch.bool:
+            users = list(node.users)
+            with graph.inserting_after(node):
+                stored = graph.call_function(compat.store_op(), (node,))
+            stored.meta.update(node.meta)
+            for user in users:
                 user.replace_input_with(node, stored)
     module.recompile()
 
