@@ -67,7 +67,7 @@ from ._ops.sums import masked_mean, masked_sum, safe_mean
 from ._ops.trigonometric import safe_acos, safe_asin, stable_sinc
 from ._ops.variances import masked_standardize, masked_std, masked_var, safe_std, safe_var
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DomainError",
