@@ -119,6 +119,8 @@ def page(known, rows):
         summary.append([column, f"{mean:.2f}", f"{found[worst]} (`{worst}`)"])
     return "\n".join(
         [
+            "# Worst cases on the CPU\n\nTime of the default path, as a multiple. "
+            "[Speed](../speed.md#method) gives the method.\n",
             harness.markdown_table(["Call", "Against", "Ratio"], known),
             harness.markdown_table(["Column", "Geometric mean", "Worst"], summary),
             harness.markdown_table(["Record", *columns, "made of"], lines),
@@ -135,11 +137,7 @@ def main():
         known.append([call, against, ratio(ours, peer)])
         print(*known[-1], sep=" | ", flush=True)
     for spec in SPECS:
-        if (
-            (not names or spec.name in names)
-            and not spec.batched
-            and spec.shape in ((3, 5), BY_ID["safe_log"].shape)
-        ):
+        if (not names or spec.name in names) and not spec.batched:
             rows.append(catalogue_row(spec))
             print(*rows[-1].values(), flush=True)
     if not names:
