@@ -1,5 +1,6 @@
 """Settings for the tests and for the examples in docstrings and docs."""
 
+import gc
 import os
 
 import pytest
@@ -19,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+_HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_addoption(parser):
@@ -42,6 +44,12 @@ def pytest_configure(config):
         config.pluginmanager.register(_Instant())
 
 
+def pytest_collection_finish():
+    # Each full collection would walk all of torch and every test, and tracing sets off many.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 class _Instant:
     def pytest_runtest_logreport(self, report):
         if report.failed:
@@ -57,6 +65,7 @@ def _same_start(doctest_namespace, monkeypatch):
     if not compat.CAN_FUSE:
         monkeypatch.setattr(so, "set_fusion", _skip_if_on)
     doctest_namespace.update(so=so, torch=torch)
-    torch.manual_seed(0)
+    # Without a GPU, `torch.manual_seed` takes longer than most tests.
+    (torch if _HAS_GPU else torch.default_generator).manual_seed(0)
     with so.set_fusion("off"):
         yield

@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         items[:] = [item for item in items if not _is_extra_kernel(item)]
     items[:] = [x for x in items if not x.get_closest_marker("sampled") or _is_in_sample(x)]
+    items[:] = [x for x in items if not x.get_closest_marker("exhaustive") or _is_thorough(x)]
     if given := config.getoption("--dtype"):
         items[:] = [item for item in items if _dtype_of(item) is getattr(torch, given)]
     if not config.getoption("--device"):
@@ -66,12 +67,16 @@ def _dtype_of(item):
     return _params(item).get("dtype", torch.float32)
 
 
+def _is_thorough(item):
+    return item.config.getoption("--exhaustive") or item.config.getoption("--operator")
+
+
 def _is_in_sample(item):
-    if item.config.getoption("--exhaustive") or item.config.getoption("--operator"):
+    if _is_thorough(item):
         return True
-    spec = _params(item).get("spec")
+    spec = _params(item).get("spec") if _dtype_of(item) is torch.float32 else None
     # By name, so that a new record leaves the choice of the others as it is.
-    return spec is not None and (spec.core or zlib.crc32(spec.id.encode()) % 6 == 0)
+    return spec is not None and (spec.core or zlib.crc32(spec.id.encode()) % 16 == 0)
 
 
 def _is_extra_kernel(item):

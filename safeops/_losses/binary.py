@@ -12,6 +12,7 @@ from .._engine.arithmetic import clamp_finite, is_finite
 from .._engine.dtypes import SMALLEST_NORMAL, cast, widen_always
 from .._engine.public import public
 from .._numerics.elementary import log1p_of_fraction, magnitude, tanh
+from .companions import fitting
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
 
 if TYPE_CHECKING:
@@ -177,15 +178,7 @@ def _factor(name: str, argument: str, value: Any, input: Tensor) -> Tensor | Non
     """A tensor option that broadcasts to the input's shape, as floats without a gradient."""
     if value is None:
         return None
-    check.tensor(name, "input", input)
-    check.tensor(name, argument, value)
-    if not check.broadcasts_to(value.shape, input.shape):
-        raise ValueError(
-            f"{name}: {argument} must broadcast to the input's shape {tuple(input.shape)}, got "
-            f"{tuple(value.shape)}. Axes line up from the end: for the channels of an "
-            f"(N, C, H, W) input, pass {argument}.view(-1, 1, 1)."
-        )
-    factor: Tensor = value.detach()
+    factor = fitting(name, argument, value, input).detach()
     return factor if factor.is_floating_point() else factor.float()
 
 

@@ -18,7 +18,8 @@ def fitting(function: str, name: str, value: Any, input: Tensor) -> Tensor:
         raise ValueError(
             f"{function}: {name} must broadcast to the input's shape {tuple(input.shape)}, got "
             f"{tuple(value.shape)}. Axes line up from the end: for one value per row, pass "
-            f"{name}.unsqueeze(-1)."
+            f"{name}.unsqueeze(-1), and for the channels of an (N, C, H, W) input, "
+            f"{name}.view(-1, 1, 1)."
         )
     checked: Tensor = value
     return checked

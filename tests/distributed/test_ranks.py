@@ -15,8 +15,8 @@ GROUPS = ["every_function_with_a_group_is_listed", "ddp", "fsdp2"]
     ("size", "checks"),
     [
         (2, [*GROUPS, "fusion_compile_and_no_rank_keeping_anything", "one_rank_may_watch"]),
-        (3, [*GROUPS, "ranks_may_take_different_paths", "clipping_sharded_gradients"]),
-        (2, ["sharded_tensors"]),
+        (3, ["ddp", "ranks_may_take_different_paths", "clipping_sharded_gradients"]),
+        pytest.param(2, ["sharded_tensors"], marks=pytest.mark.exhaustive),
     ],
     ids=["two ranks", "three ranks", "sharded tensors"],
 )

@@ -27,6 +27,7 @@ def output_of(process):
     return out.strip() if process.returncode == 0 else err.strip().splitlines()[-1]
 
 
+@pytest.mark.exhaustive
 def test_the_disk_cache_is_shared_reused_and_survives_damage(tmp_path):
     def run():
         return start("root", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
@@ -64,5 +65,6 @@ def test_a_bad_value_in_the_environment():
     )
 
 
+@pytest.mark.exhaustive
 def test_forked_and_spawned_workers():
     assert sorted(output_of(start("loader")).splitlines()) == ["fork 2", "spawn 2"]

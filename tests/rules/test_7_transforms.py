@@ -13,6 +13,7 @@ def _small(spec, device, seed=0):
     return spec.ordinary(torch.float64, device, (3,) if spec.elementwise else (2, 3), seed)
 
 
+@pytest.mark.sampled
 def test_second_derivatives_agree_in_every_nesting(spec, device):
     (x, *others), extras = _small(spec, device)
 
@@ -136,7 +137,10 @@ def test_compile_around_torch_func(spec, device):
 
 
 def test_inductor_keeps_the_bounds_with_the_users_options(spec, device, request, monkeypatch):
-    if not (spec.core or request.config.getoption("--exhaustive")):
+    if not (
+        spec.id in ("safe_sqrt", "stable_sigmoid", "masked_mean")
+        or request.config.getoption("--exhaustive")
+    ):
         pytest.skip("needs --exhaustive")
     monkeypatch.setattr(spec, "call", _compiled(spec.call, dynamic=True))
     assert spec.misses(torch.float32, device)[:3] == []

@@ -21,7 +21,7 @@ FORMATS = [
     pytest.param(formats.export, SINGLE, id="export", marks=sampled),
     pytest.param(formats.onnx, SINGLE, id="onnx", marks=sampled),
     pytest.param(formats.onnx, DOUBLE, id="onnx-float64", marks=sampled),
-    pytest.param(formats.onnx_by_tracing, SINGLE, id="onnx_by_tracing"),
+    pytest.param(formats.onnx_by_tracing, SINGLE, id="onnx_by_tracing", marks=sampled),
 ]
 
 
@@ -72,6 +72,7 @@ def test_values(spec, ship, dtype):
             assert_matches(shipped(*operands), edge.value, edge)
 
 
+@sampled
 def test_a_trace_has_the_gradient_inside_the_domain(spec):
     inputs, extras = spec.ordinary(torch.float64)
     traced = formats.trace(spec.call, (*inputs, *extras))

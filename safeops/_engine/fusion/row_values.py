@@ -36,11 +36,7 @@ def hoist_row_values(module: GraphModule, slow: torch.dtype | None = None) -> No
         costs[node] = inlined + _COSTS.get(_name(node), _WORTH_STORING if is_slow else 1)
         larger = [user for user in node.users if _loops(user) > loops]
         if larger and costs[node] >= _WORTH_STORING:
-            with graph.inserting_after(node):
-                stored = graph.call_function(compat.store_op(), (node,))
-            stored.meta.update(node.meta)
-            for user in larger:
-                user.replace_input_with(node, stored)
+            _store_for(larger, node)
     module.recompile()
 
 
@@ -56,13 +52,16 @@ def store_tangles(module: GraphModule) -> None:
             continue
         steps[node] = 1 + sum(steps.get(x, 0) for x in node.all_input_nodes)
         if steps[node] > _TANGLED and len(node.users) > 1 and _dtype(node) is not torch.bool:
-            users = list(node.users)
-            with graph.inserting_after(node):
-                stored = graph.call_function(compat.store_op(), (node,))
-            stored.meta.update(node.meta)
-            for user in users:
-                user.replace_input_with(node, stored)
+            _store_for(list(node.users), node)
     module.recompile()
+
+
+def _store_for(users: list[Node], node: Node) -> None:
+    with node.graph.inserting_after(node):
+        stored = node.graph.call_function(compat.store_op(), (node,))
+    stored.meta.update(node.meta)
+    for user in users:
+        user.replace_input_with(node, stored)
 
 
 def hoist_into_one_loop(module: GraphModule) -> None:
