@@ -121,7 +121,7 @@ class Interval:
         self._body = torch.where(narrow | across, 1, beyond_near - beyond_far)
         # The logarithm of 1 - tails magnifies each rounding here.
         both = (widen(beyond_near) + widen(beyond_far)) / (1 + widen(near))
-        tails = both * widen(torch.where(across, (-0.5 * near * near).exp(), 0))
+        tails = both * torch.where(across, (-0.5 * widen(near).square()).exp(), 0)
         self._rest = rest = 1 - cast(tails, near.dtype)
         self._lost = cast((1 - widen(rest)) - tails, near.dtype)
 
