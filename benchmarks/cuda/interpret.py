@@ -83,7 +83,7 @@ def draw(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("operators", nargs="*", metavar="NAME", help="by default all")
-    parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES[:2])
+    parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES[:1])
     parser.add_argument("--save", action="store_true", help="replace these operators' rows")
     arguments = parser.parse_args()
     if unknown := set(arguments.operators) - set(BY_ID):
