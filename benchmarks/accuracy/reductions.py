@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import torch
+
 import safeops as so
 from tests.accuracy.elementwise import Tally
 
@@ -27,7 +29,9 @@ def measure(spec, dtype):
             continue
         for miss in found:
             k = 0 if miss.what == "value" else 1 + int(miss.what.split()[1])
-            tally = tallies.setdefault((name, k), Tally(spec.tolerance(dtype)))
+            is_widened = k == 0 and spec.returns_float32 and name != "torch"
+            own = torch.promote_types(dtype, torch.float32) if is_widened else dtype
+            tally = tallies.setdefault((name, k), Tally(spec.tolerance(own)))
             tally.finite_inputs += 1
             if math.isfinite(miss.got):
                 tally.ulp = tally.raw_ulp = max(tally.ulp, miss.ulp)

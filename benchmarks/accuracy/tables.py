@@ -71,5 +71,5 @@ def _cell(rows):
 def _ulp(error):
     if error < 1000:
         return f"{error:.1f}" if error < 10 else f"{error:.0f}"
-    digit, exponent = f"{error:.0e}".split("e")
+    digit, exponent = f"{min(error, 1e300):.0e}".split("e")
     return f"{digit}e{int(exponent)}"
