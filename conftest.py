@@ -28,7 +28,7 @@ def pytest_addoption(parser):
         "--exhaustive",
         "--all-kernels",
         action="store_true",
-        help="compile and export every record, in every dtype, and not a sample",
+        help="compile and export every record, in every dtype, and not just the core ones",
     )
     parser.addoption("--without-shortcuts", action="store_true", help="switch safeops/_cpu off")
     parser.addoption("--operator", help="run only the tests of this operator's records")

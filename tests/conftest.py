@@ -6,11 +6,10 @@
 - `device`: the CPU, and CUDA where there is one.
 
 Compiling and exporting take seconds per record. So unless the run is `--exhaustive` or for one
-`--operator`, only a sample of the records goes through them. The others' kernels run op by op.
+`--operator`, only the core records go through them. The others' kernels run op by op.
 """
 
 import contextlib
-import zlib
 from unittest import mock
 
 import pytest
@@ -75,8 +74,7 @@ def _is_in_sample(item):
     if _is_thorough(item):
         return True
     spec = _params(item).get("spec") if _dtype_of(item) is torch.float32 else None
-    # By name, so that a new record leaves the choice of the others as it is.
-    return spec is not None and (spec.core or zlib.crc32(spec.id.encode()) % 16 == 0)
+    return spec is not None and spec.core
 
 
 def _is_extra_kernel(item):

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 GROUPS = ["every_function_with_a_group_is_listed", "ddp", "fsdp2"]
+RARER = ["ranks_may_take_different_paths", "clipping_sharded_gradients"]
 
 
 @pytest.mark.parametrize(
     ("size", "checks"),
     [
         (2, [*GROUPS, "fusion_compile_and_no_rank_keeping_anything", "one_rank_may_watch"]),
-        (3, ["ddp", "ranks_may_take_different_paths", "clipping_sharded_gradients"]),
+        pytest.param(3, [*GROUPS, *RARER], marks=pytest.mark.exhaustive),
         pytest.param(2, ["sharded_tensors"], marks=pytest.mark.exhaustive),
     ],
     ids=["two ranks", "three ranks", "sharded tensors"],

@@ -94,6 +94,7 @@ def test_blocks_hold_the_same_elements(data):
     torch.testing.assert_close(got, expected.sum(dims, keepdim=True) if dims else expected)
 
 
+@pytest.mark.exhaustive
 def test_a_slice_is_read_where_it_lies(device, monkeypatch):
     logits, labels = torch.randn(3, 6, 20, device=device), torch.randint(20, (3, 6), device=device)
     take, seen = layout.Intake.__call__, []

@@ -20,7 +20,7 @@ FORMATS = [
     pytest.param(formats.trace, DOUBLE, id="trace-float64", marks=sampled),
     pytest.param(formats.export, SINGLE, id="export", marks=sampled),
     pytest.param(formats.onnx, SINGLE, id="onnx", marks=sampled),
-    pytest.param(formats.onnx, DOUBLE, id="onnx-float64", marks=sampled),
+    pytest.param(formats.onnx, DOUBLE, id="onnx-float64", marks=pytest.mark.exhaustive),
     pytest.param(formats.onnx_by_tracing, SINGLE, id="onnx_by_tracing", marks=sampled),
 ]
 

@@ -71,7 +71,7 @@ class Spec:
     #: Whether fusion runs its own kernels, and if not, whether it does on a GPU all the same.
     fused: bool = True
     fused_on_gpu: bool = False
-    #: Whether CI compiles it in every dtype.
+    #: Whether CI compiles and exports it, and runs its kernels in every dtype.
     core: bool = False
     #: Whether it waits for a CUDA device, as torch's own factorisation does.
     waits: bool = False
