@@ -74,11 +74,12 @@ def _is_in_sample(item):
     if _is_thorough(item):
         return True
     spec = _params(item).get("spec") if _dtype_of(item) is torch.float32 else None
-    return spec is not None and spec.core
+    named = getattr(item.get_closest_marker("sampled"), "args", ())
+    return spec is not None and (spec.id in named if named else spec.core)
 
 
 def _is_extra_kernel(item):
-    """Each kernel compiles for over a second, so by default only core records get every dtype."""
+    """Even tracing a kernel is slow, so by default only core records are fused in every dtype."""
     params = _params(item)
     if params.get("path") != "fused" or "spec" not in params or params["spec"].core:
         return False

@@ -207,8 +207,6 @@ def collective_ops() -> tuple[Any, Any]:
 
 def assert_async(condition: Tensor, message: str) -> None:
     """Raises on the CPU. On an accelerator it doesn't wait, and a later call fails."""
-    if must_stand_alone():
-        return
     kind = condition.device.type
     # Some accelerators, such as MPS, have no such assertion.
     if kind in ("cpu", "cuda") or _has_kernel(

@@ -11,7 +11,7 @@ from torch import Tensor
 from .arithmetic import saturate
 from .call import Call
 from .check import MASK_CONVERSIONS, NEGATIVE_WEIGHTS
-from .compat import assert_async
+from .compat import assert_async, must_stand_alone
 from .definition import Operands, Operator
 from .dtypes import cast
 
@@ -69,6 +69,8 @@ def needs_headroom(op: Operator, call: Call, operands: Operands) -> bool:
 
 def assert_valid(op: Operator, call: Call, operands: Operands) -> None:
     """Refuses wrong values without reading any."""
+    if must_stand_alone():
+        return
     objections, mask = op.objections(call, *operands), operands[-1]
     if any(x is mask for x in weights_of(op, operands)) and mask.numel():
         objections.insert(0, (mask.min() <= -1, f"{NEGATIVE_WEIGHTS}. {MASK_CONVERSIONS}"))

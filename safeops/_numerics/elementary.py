@@ -200,5 +200,13 @@ def difference_error(a: Tensor, b: Tensor) -> Tensor:
     return _finite_or_0((a - (difference + taken)) + (taken - b))
 
 
+def compensated_sum(first: Tensor, second: Tensor, *others: Tensor) -> Tensor:
+    """A sum that is rounded about once."""
+    total, lost = first + second, difference_error(first, -second)
+    for term in others:
+        total, lost = total + term, lost + difference_error(total, -term)
+    return total + lost
+
+
 def _finite_or_0(x: Tensor) -> Tensor:
     return torch.where(is_finite(x), x, 0)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +12,7 @@ from .._engine.arithmetic import is_infinite
 from .._engine.compat import detach, is_differentiated, is_recording_graph
 from .._engine.dtypes import LARGEST, cast, has_headroom, widen
 from .elementary import LOG_2_HEAD, LOG_2_TAIL, split_exp
-from .product import product
+from .product import product, wide_product
 
 # Three factors can't bring back an exponential beyond this power of the largest number.
 _REACH = 4.7
@@ -44,8 +42,7 @@ def times_exp(x: Tensor, *factors: Tensor, over: Sequence[Tensor] = (), like: Te
     """
     x = _within_reach(x, like)
     if has_headroom(like):
-        result = functools.reduce(operator.mul, map(widen, factors), _wide_exp(x))
-        return result / functools.reduce(operator.mul, map(widen, over)) if over else result
+        return wide_product(_wide_exp(x), *factors, over=over)
     far = x.abs() > math.log(LARGEST[x.dtype]) - 2
     steps = torch.where(far, (detach(x) / (_POWERS * math.log(2))).round(), 0)
     reduced = x - steps * (_POWERS * LOG_2_HEAD) - steps * (_POWERS * LOG_2_TAIL)

@@ -77,14 +77,12 @@ def log1p_remainder(u: Tensor) -> Tensor:
     return (1 - (1 - s) * s * atanh_remainder(s * s)) / (2 + u)
 
 
-def lgamma_remainder_slope(y: Tensor, z: Tensor, dtype: torch.dtype) -> Tensor:
-    """The divided difference of lgamma's remainder between `1 / y` and `1 / z`, by y.
-
-    So the remainder drops by `n * y * z` times this over a step n. It is exact for `dtype`.
-    """
+def lgamma_remainder_drop(k: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far lgamma's remainder drops from `1 / y` over a step k, by k; exact for `dtype`."""
+    z = y / (1 + k * y)
     yy, yz, zz = y * y, y * z, z * z
     terms = ((w - w * t * yz) / ((1 + t * yy) * (1 + t * zz)) for w, t in _LGAMMA[dtype])
-    return functools.reduce(operator.add, terms)
+    return yz * functools.reduce(operator.add, terms)
 
 
 def digamma_excess(y: Tensor, z: Tensor, dtype: torch.dtype) -> Tensor:
@@ -96,14 +94,12 @@ def digamma_excess(y: Tensor, z: Tensor, dtype: torch.dtype) -> Tensor:
 
 def log_factorial_remainder(k: Tensor, dtype: torch.dtype) -> Tensor:
     """`(lgamma(k + 1) - k * log1p(k) + k) / k`, for a finite k from 0 up."""
-    z = 1 / (1 + k)
-    return 0.5 * log1p_over(k) - z * lgamma_remainder_slope(z.new_ones(()), z, dtype)
+    return 0.5 * log1p_over(k) - lgamma_remainder_drop(k, k.new_ones(()), dtype)
 
 
 def log_rising_remainder(k: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     """`(lgamma(x + k) - lgamma(x) - k * log(x + k) + k) / k`, for `x = 1 / y` from 1 up."""
-    z = y / (1 + k * y)
-    return (1 - 0.5 * y) * log1p_over(k * y) - y * z * lgamma_remainder_slope(y, z, dtype)
+    return (1 - 0.5 * y) * log1p_over(k * y) - lgamma_remainder_drop(k, y, dtype)
 
 
 def log_factorial_over(k: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._engine import check
 from .._engine.arithmetic import is_infinite, saturate
 from .._engine.call import Call
-from .._engine.dtypes import LARGEST, has_headroom, wide_dtype, widen
+from .._engine.dtypes import has_headroom, wide_dtype, widen
+from .exponents import exponent_of
 
 # Stands for inf among widened float32 numbers: they vanish beside it, and its cube still fits.
 INFINITY = 2.0**300
@@ -60,9 +61,7 @@ class Lengths(NamedTuple):
         scale = self.peak(x)
         if self.kind in ("square", "sum"):
             # Dividing by a power of two is exact.
-            limit = math.frexp(LARGEST[scale.dtype])[1] - 2
-            power = scale.log2().floor().clamp(-limit, limit).exp2()
-            scale = torch.where(is_infinite(scale), scale, power)
+            scale = torch.where(is_infinite(scale), scale, exponent_of(scale).exp2())
         return scale, self.total(x, scale)
 
     def total(self, x: Tensor, scale: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._engine.arithmetic import clamp_finite
-from .._engine.dtypes import cast, widen
+from .._engine.compat import detach
+from .._engine.dtypes import cast, has_headroom, widen
 from .elementary import difference_error, polynomial
 
 LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
@@ -88,6 +89,16 @@ def _mean_density(tilt: Tensor, half: Tensor) -> Tensor:
     return result
 
 
+def _tails_error(near: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """The share that rounding the sums and the square takes from both tails' mass."""
+    # Further out the tails are 0.
+    near = detach(near).clamp_max(40)
+    head = (near * 64).round() / 64
+    square_error = (head * head - near * near) + (near - head) * (near + head)
+    sum_error = difference_error(first, -second) / detach(first + second)
+    return sum_error - difference_error(near, -near.new_ones(())) / (1 + near) - 0.5 * square_error
+
+
 class Interval:
     """From b up to a, mirrored so that its midpoint is at most 0.
 
@@ -123,7 +134,10 @@ class Interval:
         both = (widen(beyond_near) + widen(beyond_far)) / (1 + widen(near))
         tails = both * torch.where(across, (-0.5 * widen(near).square()).exp(), 0)
         self._rest = rest = 1 - cast(tails, near.dtype)
-        self._lost = cast((1 - widen(rest)) - tails, near.dtype)
+        lost = (1 - widen(rest)) - tails
+        if not has_headroom(near):
+            lost = lost - tails * _tails_error(near, beyond_near, beyond_far)
+        self._lost = cast(lost, near.dtype)
 
     def log_mass(self) -> Tensor:
         narrow, across, rest = self._narrow, self._across, self._rest

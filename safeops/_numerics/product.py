@@ -22,8 +22,7 @@ def product(*factors: Tensor, over: Sequence[Tensor] = ()) -> Tensor:
     it moves one way, so it leaves the range only if its result does.
     """
     if any(has_headroom(x) for x in (*factors, *over)):
-        numerator = functools.reduce(operator.mul, map(widen, factors))
-        return numerator / functools.reduce(operator.mul, map(widen, over)) if over else numerator
+        return wide_product(*factors, over=over)
 
     result, exponent = _split(factors[0])
     for factor in factors[1:]:
@@ -35,6 +34,12 @@ def product(*factors: Tensor, over: Sequence[Tensor] = ()) -> Tensor:
     limit = math.frexp(LARGEST[result.dtype])[1] - 24
     scale = exponent.clamp(-limit, limit).exp2()
     return result * scale * scale
+
+
+def wide_product(*factors: Tensor, over: Sequence[Tensor] = ()) -> Tensor:
+    """`product` where the widest float has the room for it."""
+    numerator = functools.reduce(operator.mul, map(widen, factors))
+    return numerator / functools.reduce(operator.mul, map(widen, over)) if over else numerator
 
 
 def held_in_range(

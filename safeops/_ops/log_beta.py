@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 
 import torch
 from torch import Tensor
@@ -13,7 +15,8 @@ from .._engine.definition import Elementwise
 from .._engine.dtypes import SMALLEST, widen
 from .._engine.entry import run
 from .._engine.public import public
-from .._numerics.gamma import digamma_rise, log_factorial_remainder, log_rising_remainder
+from .._numerics.elementary import compensated_sum, difference_error
+from .._numerics.gamma import digamma_rise, lgamma_remainder_drop, log1p_remainder
 from .._numerics.product import product
 
 
@@ -28,10 +31,19 @@ class LogBeta(Elementwise):
         dtype, a, b = a.dtype, widen(_inside(call, 0, a)), widen(_inside(call, 1, b))
         largest = torch.maximum(a, b)
         low, high = clamp_finite(torch.minimum(a, b)), clamp_finite(largest)
-        # lgamma(low + 1) - lgamma(low + high + 1) + lgamma(high + 1), over `low`.
-        rising = log_rising_remainder(low, 1 / (high + 1), dtype)
-        shifted = log_factorial_remainder(low, dtype) - rising - (high / (1 + low)).log1p()
-        result = low * shifted + ((low / high).log1p() - low.log())
+        # lgamma(low + 1) - lgamma(low + high + 1) + lgamma(high + 1), by Stirling's formula.
+        one, y, ratio = low.new_ones(()), 1 / (high + 1), high / (1 + low)
+        step = low * y
+        rest = lgamma_remainder_drop(low, y, dtype) - lgamma_remainder_drop(low, one, dtype)
+        rest = rest + (0.5 * y + (1 - 0.5 * y) * step * log1p_remainder(step))
+        terms = [low * rest, -low, -low * ratio.log1p(), 0.5 * low.log1p()]
+        # Back from the arguments plus 1.
+        terms += [(low / high).log1p(), -low.log()]
+        if low.dtype is not dtype:
+            result = functools.reduce(operator.add, terms)
+        else:
+            lost = difference_error(one, -low) * (low / (1 + low)) * (ratio / (1 + ratio))
+            result = compensated_sum(*terms, lost)
         return torch.where(largest == math.inf, -math.inf, result)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ from .._numerics.elementary import (
     product_error,
     split_exp,
 )
+from .._numerics.normal import LOG_ROOT_2_PI
 
-_LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
 ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 _ROOT_HALF_HEAD, _ROOT_HALF_TAIL = 0.70703125, 7.55311865475244e-05
 ROOT_HALF = _ROOT_HALF_HEAD + _ROOT_HALF_TAIL
@@ -90,7 +90,7 @@ class LogI0(Elementwise):
         far, y = size > BESSEL_TAIL_FROM[x.dtype], 0.25 * x * x
         logarithm = log1p(torch.where(far, clamp_finite(size) - 1, y + y * y * bessel_excess(y)))
         inverse = 1 / size
-        tail = size + (inverse * _log_bessel_tail(inverse) - _LOG_ROOT_2_PI - 0.5 * logarithm)
+        tail = size + (inverse * _log_bessel_tail(inverse) - LOG_ROOT_2_PI - 0.5 * logarithm)
         return torch.where(far, tail, logarithm)
 
     def fraction(self, x: Tensor) -> Tensor:

@@ -34,10 +34,10 @@ def assert_right(function, *inputs):
 
 
 @pytest.mark.specs(where=lambda spec: not (spec.elementwise or spec.batched))
-def test_long_rows(spec, device, request):
-    chosen = ("masked_softmax", "cross_entropy", "masked_var", "sqrt_diff_loss", "segment_mean")
-    if spec.id not in chosen and not request.config.getoption("--exhaustive"):
-        pytest.skip("needs --exhaustive")
+@pytest.mark.sampled(
+    "masked_softmax", "cross_entropy", "masked_var", "sqrt_diff_loss", "segment_mean"
+)
+def test_long_rows(spec, device):
     long_axes.check_record(spec, device)
 
 

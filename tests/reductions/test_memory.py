@@ -28,10 +28,10 @@ def peak_bytes(step):
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-@pytest.mark.parametrize("name", LOSSES | VARIANTS)
-def test_the_peak_is_the_gradient(name, request):
-    if name in VARIANTS and not request.config.getoption("--exhaustive"):
-        pytest.skip("needs --exhaustive")
+@pytest.mark.parametrize(
+    "name", [*LOSSES, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS)]
+)
+def test_the_peak_is_the_gradient(name):
     x, other = torch.rand(2, 32, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
     x.requires_grad_()
 

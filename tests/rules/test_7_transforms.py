@@ -136,11 +136,7 @@ def test_compile_around_torch_func(spec, device):
         assert_matches(traced(*inputs, *extras), edge.gradients[0], edge)
 
 
-def test_inductor_keeps_the_bounds_with_the_users_options(spec, device, request, monkeypatch):
-    if not (
-        spec.id in ("safe_sqrt", "stable_sigmoid", "masked_mean")
-        or request.config.getoption("--exhaustive")
-    ):
-        pytest.skip("needs --exhaustive")
+@pytest.mark.sampled("safe_sqrt", "stable_sigmoid", "masked_mean")
+def test_inductor_keeps_the_bounds_with_the_users_options(spec, device, monkeypatch):
     monkeypatch.setattr(spec, "call", _compiled(spec.call, dynamic=True))
     assert spec.misses(torch.float32, device)[:3] == []
