@@ -52,8 +52,8 @@ def test_a_masked_out_token_may_be_anything(method, device):
 
 
 def test_sliced_logits_are_neither_copied_nor_kept():
-    logits = torch.randn(2, 129, 32000, dtype=torch.bfloat16, requires_grad=True)
-    tokens = torch.randint(32000, (2, 129))
+    logits = torch.randn(2, 193, 32000, dtype=torch.bfloat16, requires_grad=True)
+    tokens = torch.randint(32000, (2, 193))
     value, peak, held = allocated(lambda: so.token_log_probs(logits[:, :-1], tokens[:, 1:]))
     assert value.dtype == torch.float32
     assert peak < logits.nbytes / 2
