@@ -87,7 +87,8 @@ def measure_suite(suite, names, device):
 def _table(rows):
     found = {(row["operator"], row["code"]): row for row in rows}
     codes = [code for code in dict.fromkeys(row["code"] for row in rows) if code != "unsafe"]
-    columns = [(name, code) for name in ("us", "peak_bytes") for code in codes]
+    measured = [name for name in ("us", "peak_bytes") if any(row[name] for row in rows)]
+    columns = [(name, code) for name in measured for code in codes]
 
     def share(operator, name, code):
         ours, theirs = (found.get((operator, c), {}).get(name) for c in (code, "unsafe"))

@@ -53,6 +53,7 @@ class Operator:
     value: Callable[..., Any]
     #: (call, wrt, grad, *operands, *statistics): `grad` pulled back to input `wrt`; linear in
     #: `grad`. It may overflow, and be anything where `flat` holds or no gradient comes in.
+    #: Forward mode transposes it, so along `dims` its factors on `grad` must be finite even there.
     gradient: Callable[..., Tensor]
     #: (call, *operands, *statistics): where the result is the option `fill`, unless that is None.
     pole: Callable[..., Tensor | None]

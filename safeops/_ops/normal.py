@@ -15,7 +15,7 @@ from .._engine.dtypes import LARGEST, cast
 from .._engine.entry import run
 from .._engine.public import public
 from .._numerics.edges import log_of_smallest
-from .._numerics.elementary import Series, branch, exp_remainder, split_exp
+from .._numerics.elementary import Series, branch, difference_error, exp_remainder, split_exp
 from .._numerics.exp_product import times_exp
 from .._numerics.normal import Interval
 from .._numerics.residual import Residual
@@ -85,6 +85,12 @@ class NormalKl(Elementwise):
         return _spread_gradient(grad, log_var) if wrt else grad * mean
 
 
+def _rounding_factor(log_var: Tensor, prior_log_var: Tensor) -> Tensor:
+    """What the spread and its slope lack, where `exp` magnifies the rounding of their r."""
+    error = difference_error(log_var, prior_log_var).clamp(-0.5, 0.5)
+    return 1 + torch.where(log_var - prior_log_var > 2, error, 0)
+
+
 class NormalKlFromPrior(Elementwise):
     name = "normal_kl"
     arguments = ("mean", "log_var", "prior_mean", "prior_log_var")
@@ -94,7 +100,7 @@ class NormalKlFromPrior(Elementwise):
     ) -> Tensor:
         spread = _spread(log_var - prior_log_var, log_var * 0.5 - prior_log_var * 0.5)
         misfit = Residual(mean, prior_mean, prior_log_var).half_square(spread.new_ones(()))
-        return spread + misfit
+        return spread * _rounding_factor(log_var, prior_log_var) + misfit
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
         mean, log_var, prior_mean, prior_log_var = operands
@@ -102,6 +108,7 @@ class NormalKlFromPrior(Elementwise):
         if wrt in (0, 2):
             return residual.slope(-grad if wrt else grad)
         by_spread = _spread_gradient(grad, log_var - prior_log_var)
+        by_spread = by_spread * _rounding_factor(log_var, prior_log_var)
         return by_spread if wrt == 1 else -(by_spread + residual.half_square(grad))
 
 

@@ -54,6 +54,23 @@ SPECS = [
         counterpart=torch.exp,
     ),
     ElementwiseSpec(
+        name="safe_exp",
+        variant="max_slope",
+        call=lambda x: so.safe_exp(x, max_slope=4),
+        ranges=((-5, 1),),
+        scipy=np.exp,
+        exact=exact_exp,
+        slopes=lambda x: (min(4, exact_exp(x)),),
+        reference=lambda x: (x.exp(), x.exp().clamp_max(4)),
+        switches=(log(4), *both_signs(*EXP_SPLITS)),
+        edges=lambda dtype: [
+            Edge((-inf,), 0, (0,)),
+            Edge((2e4,), largest(dtype), (4,)),
+            Edge((inf,), inf, (4,)),
+        ],
+        counterpart=torch.exp,
+    ),
+    ElementwiseSpec(
         name="safe_expm1",
         call=so.safe_expm1,
         ranges=((-5, 5),),

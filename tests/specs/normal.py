@@ -100,6 +100,11 @@ def _kl_reference(mean, r):
     return (spread + mean * mean) / 2, mean, r.expm1() / 2
 
 
+def _prior_reference(mean, log_var):
+    value, by_mean, by_log_var = _kl_reference((mean - 1) * math.e, log_var + 2)
+    return value, by_mean * math.e, by_log_var
+
+
 SPECS = [
     ElementwiseSpec(
         name="log_ndtr_diff",
@@ -136,5 +141,23 @@ SPECS = [
         ],
         naive=lambda mean, r: 0.5 * (mean.square() + r.exp() - 1 - r),
         idiom=lambda mean, r: 0.5 * (mean.square() + r.clamp(-30, 20).expm1() - r),
+    ),
+    ElementwiseSpec(
+        name="normal_kl",
+        variant="prior",
+        call=lambda mean, log_var: so.normal_kl(mean, log_var, 1.0, -2.0),
+        ranges=((-3, 3), (-4, 3)),
+        scipy=lambda mean, v: (special.expm1(v + 2) - (v + 2) + (mean - 1) ** 2 * np.exp(2)) / 2,
+        exact=lambda mean, log_var: exact_kl(mean, log_var, 1, -2),
+        slopes=lambda mean, log_var: ((mean - 1) * mp.exp(2), exact_expm1(log_var + 2) / 2),
+        reference=_prior_reference,
+        switches=(1,),
+        partner=lambda mean: -2 * mean,
+        edges=lambda dtype: [
+            Edge((1, -2), 0, (0, 0)),
+            Edge((1, -inf), inf, (0, -0.5)),
+            Edge((1, 2e4), largest(dtype), (0, largest(dtype))),
+        ],
+        node="NormalKlFromPrior",
     ),
 ]

@@ -1,3 +1,4 @@
+from functools import partial
 from math import inf, nan, sqrt
 
 import mpmath as mp
@@ -32,23 +33,33 @@ def exact_std(*operands, correction=1):
     return _sqrt(exact_var(*operands, correction=correction))
 
 
-def _over_std(numerator, x, mask):
-    std = exact_std(x, mask, correction=0)[..., None]
+def _std(x, mask):
+    return exact_std(x, mask, correction=0)[..., None]
+
+
+def _over_std(numerator, x, mask, min_std=0):
+    std = np.maximum(_std(x, mask), min_std)
     return np.where(std == 0, 0, numerator * mask / np.where(std == 0, 1, std))
 
 
-def _standardized(x, mask):
-    return _over_std(_deviations(x, mask), x, mask)
+def _standardized(x, mask, min_std=0):
+    return _over_std(_deviations(x, mask), x, mask, min_std)
 
 
-def _standardize_gradient_magnitude(wrt, grad, x, mask):
-    scores = abs(_standardized(x, mask))
+def _standardize_gradient_magnitude(wrt, grad, x, mask, min_std=0):
+    scores = abs(_standardized(x, mask, min_std))
     terms = abs(grad) + _average(abs(grad), mask) + scores * _average(abs(grad) * scores, mask)
-    return _over_std(terms, x, mask)
+    return _over_std(terms, x, mask, min_std)
 
 
 def _masked(x, mask):
     return np.ma.array(x, mask=~mask)
+
+
+def _floored_scores(x, mask):
+    kept = _masked(x, mask)
+    std = np.maximum(kept.std(-1, keepdims=True), 2)
+    return ((kept - kept.mean(-1, keepdims=True)) / std).filled(0)
 
 
 def _naive_moments(x, mask, correction):
@@ -147,6 +158,17 @@ SPECS = [
         edges=lambda dtype: [Edge(_PADDED, _first_row([-1, 0, 1]), (0,), _PADDING)],
         naive=_naive_standardize,
         idiom=_idiom_standardize,
+    ),
+    _record(
+        name="masked_standardize",
+        variant="min_std",
+        call=lambda x, mask: so.masked_standardize(x, mask, -1, min_std=2),
+        extras=random_mask,
+        scipy=_floored_scores,
+        exact=partial(_standardized, min_std=2),
+        magnitude=lambda x, mask: _over_std(abs(_deviations(x, mask)) + _std(x, mask), x, mask, 2),
+        gradient_magnitude=partial(_standardize_gradient_magnitude, min_std=2),
+        edges=lambda dtype: [Edge(_PADDED, _first_row([-0.5, 0, 0.5]), (0,), _PADDING)],
     ),
     _record(
         name="safe_var",
