@@ -65,8 +65,10 @@ def ulp_error(got, exact, dtype, scale=None):
     """The error in ULP of `scale`, by default of the exact result, which saturates."""
     if not math.isfinite(got):
         return math.inf
-    exact = saturated(exact, dtype)
-    return float(abs(got - mp.mpf(exact)) / ulp(exact if scale is None else scale, dtype))
+    # A Python float has digits to spare for the narrower types, and is much quicker.
+    number = mp.mpf if dtype == torch.float64 else float
+    exact = saturated(number(exact), dtype)
+    return float(abs(got - number(exact)) / ulp(exact if scale is None else scale, dtype))
 
 
 def assert_identical(got, want):
