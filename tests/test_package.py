@@ -1,7 +1,6 @@
 """Names, and what importing the package costs."""
 
 import os
-import pickle
 import subprocess
 import sys
 
@@ -23,10 +22,6 @@ import safeops as so
 def test_a_wrong_prefix_names_the_right_function(wrong, right):
     with pytest.raises(AttributeError, match=rf"'{wrong}'\. Use safeops\.{right}\.$"):
         getattr(so, wrong)
-
-
-def test_a_released_pickle_of_set_fusion_loads():
-    assert pickle.loads(b"csafeops._engine.fusion\nset_fusion\n.") is so.set_fusion
 
 
 def test_any_other_name_is_simply_missing():

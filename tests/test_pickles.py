@@ -9,11 +9,13 @@ import torch
 import safeops as so
 
 STORED = pickle.loads((Path(__file__).with_name("pickles") / "0.1.0.pickle").read_bytes())
+# On a torch that can't fuse, `so.set_fusion` is replaced while a test runs.
+EXPORTS = dict(vars(so))
 
 
 @pytest.mark.parametrize("name", STORED["public"])
 def test_a_public_name(name):
-    assert STORED["public"][name] is getattr(so, name)
+    assert STORED["public"][name] is EXPORTS[name]
 
 
 @pytest.mark.parametrize("name", STORED["modules"])
