@@ -98,11 +98,6 @@ def is_traced_or_transformed() -> bool:
     return is_recording_graph() or transform_is_active() or _C._is_tracing()
 
 
-def may_be_tracing() -> bool:
-    """Whether `torch.jit.trace` is running, or any tracer of `torch.fx`."""
-    return bool(_C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag)
-
-
 def is_shipping() -> bool:
     """Whether the ops now running go into a model for another runtime, such as ONNX's."""
     return bool(_C._is_tracing() or torch.compiler.is_exporting())

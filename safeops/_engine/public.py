@@ -10,8 +10,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.fx import Proxy
 
-from . import compat
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -24,11 +22,13 @@ def public(function: Function) -> Function:
                 f"{function.__name__}: there is no eps. The result is exact inside the domain and "
                 "finite at its edges without one, so an epsilon would only bend it. Drop it."
             )
-        if torch.compiler.is_dynamo_compiling() or not compat.may_be_tracing():
+        if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        for argument in (*args, *kwargs.values()):
+        for argument in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(argument, Proxy):
                 return argument.tracer.create_proxy("call_function", operator, args, kwargs)
+        if not torch.jit.is_tracing():
+            return function(*args, **kwargs)
         with warnings.catch_warnings():
             # Shapes are compared only to check a call, so the trace holds at other sizes.
             warnings.simplefilter("ignore", torch.jit.TracerWarning)
