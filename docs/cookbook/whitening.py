@@ -30,7 +30,8 @@ class Model(nn.Module):
         return self.head(self.root(x @ x.mT).flatten(1))
 
 
-def set_up(root):
+def set_up(root, seed=3):
+    torch.manual_seed(seed)
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
     return Model(root), images, torch.tensor(digits.target)
@@ -38,8 +39,7 @@ def set_up(root):
 
 def train(root, seed):
     """The accuracy on held-out digits. Guessing gets 0.1."""
-    torch.manual_seed(seed)
-    model, images, labels = set_up(root)
+    model, images, labels = set_up(root, seed)
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
     for batch in torch.randint(1500, (120, 32)):
         optimizer.zero_grad()
@@ -50,7 +50,7 @@ def train(root, seed):
     return (model(images[1500:]).argmax(1) == labels[1500:]).float().mean().item()
 
 
-def compare(seed=0):
+def compare(seed=3):
     return {"eigh": train(torch_root, seed), "safe_sqrtm": train(safe_root, seed)}
 
 

@@ -93,7 +93,8 @@ IN_WORDS = {
     "Cholesky": (at(SINGULAR, torch.linalg.cholesky), at(SINGULAR, so.safe_cholesky)),
     "log-determinant": (at(SINGULAR, torch.logdet), at(SINGULAR, so.psd_logdet)),
     "angle by a trace": (
-        angle(lambda r: (0.5 * (r.diagonal().sum() - 1)).clamp(-1, 1).acos()),
+        # From torch 2.14 on, a clamp at 1 would stop the gradient.
+        angle(lambda r: (0.5 * (r.diagonal().sum() - 1)).clamp(min=-1).acos()),
         angle(lambda r: so.rotation_angle(r, torch.eye(3))),
     ),
 }
