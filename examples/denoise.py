@@ -80,7 +80,7 @@ def train(name, loss_function, images, steps):
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []
-    with tqdm(range(1, steps + 1), desc=name) as progress:
+    with tqdm(range(1, steps + 1), desc=name, disable=None) as progress:
         for step in progress:
             clean = draw_patches(images)
             noisy = add_noise(clean)
