@@ -2,13 +2,15 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import safeops as so
-from safeops._engine import compat, shortcuts
+from safeops._engine import compat
+from safeops._engine.backends import shortcuts
 
 settings.register_profile(
     "seeded",
@@ -26,7 +28,6 @@ _HAS_GPU = torch.cuda.is_available()
 def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive",
-        "--all-kernels",
         action="store_true",
         help="compile and export every record, in every dtype, and not just the core ones",
     )
@@ -35,6 +36,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", help="test on this device alone, not on the CPU and any GPU")
     parser.addoption("--dtype", help="of the tests that take a dtype, run only this one's")
     parser.addoption("--instant", action="store_true", help="show each failure as it happens")
+    parser.addoption("--resume", type=Path, help="list the tests that pass here, and omit those")
 
 
 def pytest_configure(config):
@@ -42,6 +44,8 @@ def pytest_configure(config):
         shortcuts.REGISTERED.clear()
     if config.getoption("--instant") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Instant())
+    if path := config.getoption("--resume"):
+        config.pluginmanager.register(_Resume(path, hasattr(config, "workerinput")))
 
 
 def pytest_collection_finish():
@@ -54,6 +58,20 @@ class _Instant:
     def pytest_runtest_logreport(self, report):
         if report.failed:
             print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
+
+
+class _Resume:
+    def __init__(self, path, is_worker):
+        path.touch()
+        self.path, self.is_worker, self.passed = path, is_worker, {*path.read_text().splitlines()}
+
+    def pytest_collection_modifyitems(self, items):
+        items[:] = [item for item in items if item.nodeid.partition("@")[0] not in self.passed]
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and report.passed and not self.is_worker:
+            with self.path.open("a") as file:
+                print(report.nodeid.partition("@")[0], file=file)  # xdist adds its group
 
 
 def _skip_if_on(mode, set_fusion=so.set_fusion):

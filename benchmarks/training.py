@@ -119,13 +119,19 @@ def time_start_up(device):
     # As an installation does.
     compileall.compile_dir(so.__path__[0], quiet=1)
     start = "start = time.perf_counter()\n"
-    first_call = f"import safeops\n{start}safeops.safe_sqrt(torch.ones(9, device={device!r}))"
+    first_calls = f"""{start}import safeops as so
+x = torch.ones(8, 9, device={device!r}, requires_grad=True)
+so.safe_sqrt(x).sum().backward()
+so.masked_mean(x, x > 0, dim=1).sum().backward()
+so.cross_entropy(x, x[:, 0].long()).backward()"""
+    inductor = f"{start}torch.ones(1, device={device!r})\nimport torch._inductor.compile_fx"
     with tempfile.TemporaryDirectory() as cache:
         fused = {"SAFEOPS_FUSION": "on", "TORCHINDUCTOR_CACHE_DIR": cache}
         return {
             "`import safeops` after torch": time_in_a_new_process(f"{start}import safeops", 7),
-            "first fused call, empty cache": time_in_a_new_process(first_call, 1, **fused),
-            "first fused call, later process": time_in_a_new_process(first_call, 3, **fused),
+            "three fused calls, empty cache": time_in_a_new_process(first_calls, 1, **fused),
+            "three fused calls, later process": time_in_a_new_process(first_calls, 5, **fused),
+            "importing Inductor alone": time_in_a_new_process(inductor, 5),
         }
 
 

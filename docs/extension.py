@@ -30,7 +30,7 @@ SECTIONS = {
 
 
 def section_of(member):
-    if re.search("cholesky|decompositions|rotation|spectral", member.__module__):
+    if re.search("cholesky|decompositions|matrix|rotation|spectral", member.__module__):
         return SECTIONS["matrices"]
     package = member.__module__.split(".")[1]
     reduces = package == "_ops" and {"dim", "x1"} & set(inspect.signature(member).parameters)

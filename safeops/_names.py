@@ -1,9 +1,12 @@
-"""Turns a near miss such as `so.sqrt` into an error that names the right function."""
+"""The names that `import safeops` leaves undefined: diagnosis, and near misses like `so.sqrt`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+#: The module of `_diagnose` that holds each name.
+DIAGNOSIS = {name: name for name in ("audit", "detect", "explain", "guard", "watch")}
+DIAGNOSIS |= {"NonFiniteError": "report", "DomainError": "watch"}
 _PREFIXES = ("safe_", "stable_")
 
 

@@ -1,6 +1,7 @@
 """Runs the tests and the benchmarks on a GPU, in parts, with the most telling one first.
 
-The folder gets summary.txt, log.txt and the measured tables, each written as the run goes.
+The folder gets summary.txt, log.txt and the measured tables, each written as the run goes. A
+second run with the same folder leaves out the tests that have passed and the rows that are there.
 """
 
 import argparse
@@ -18,29 +19,45 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = {name: name for name in ("torch", "numpy", "scipy", "mpmath", "hypothesis", "pytest")}
 PACKAGES["xdist"] = "pytest-xdist"
+NO_TEST_LEFT = 5  # pytest's status
 RULES = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/rules/test_[1-6]_*.py"))
 SHAPES = ["tests/gpu/test_on_device.py", "tests/gpu/test_fallback.py", "tests/test_wrong_values.py"]
 SHAPES += ["tests/fusion", "tests/rules/test_7_tensors.py"]
 FAMILIES = [f"tests/{name}" for name in ("elementwise", "reductions", "vectors", "losses")]
 
 
-def _tests(*paths, dtype="float32"):
-    return "pytest", *paths, "--dtype", dtype
+# One of each kind of kernel.
+DOZEN = ["safe_sqrt", "safe_div", "safe_log", "safe_pow", "stable_sigmoid", "masked_mean"]
+DOZEN += ["masked_var", "masked_softmax", "safe_normalize", "cross_entropy", "mse_loss"]
+DOZEN += ["segment_mean"]
 
 
-#: name: (what it shows, the tool and its arguments)
+def _tests(*paths, dtype="float32", only=()):
+    return "pytest", [*paths, "--dtype", dtype], only
+
+
+def _measure(suite, only=()):
+    return "benchmarks.cuda.measure", [suite], only
+
+
+#: name: (what it shows, then each tool with its arguments and operators)
 PARTS = {
+    "first": (
+        "a dozen operators' compile times, speed and edges, the vocabulary loss, and detect",
+        _measure("small", DOZEN),
+        _tests("tests/rules/test_3_edges.py", only=DOZEN),
+        _measure("float32", DOZEN),
+        _measure("vocabulary", ["cross_entropy"]),
+        ("benchmarks.cuda.detect", [], ()),
+    ),
     "edges": ("plain and fused against the oracles and edges, in float32", _tests(*RULES)),
     "waits": ("no wait for the device", _tests("tests/gpu/test_no_waits.py")),
     "graphs": ("CUDA graphs", _tests("tests/gpu/test_graphs.py")),
-    "speed": ("time and peak memory of every operator in float32", ("measure", "float32")),
-    "vocabulary": ("time and peak memory of losses on large logits", ("measure", "vocabulary")),
-    "step": ("time of a transformer's training step", ("measure", "step")),
-    "speed-bfloat16": ("the same as speed, in bfloat16", ("measure", "bfloat16")),
-    "shapes": (
-        "long axes, strides, assertions and the default mode",
-        _tests(*SHAPES),
-    ),
+    "speed": ("time and peak memory of every operator in float32", _measure("float32")),
+    "vocabulary": ("time and peak memory of losses on large logits", _measure("vocabulary")),
+    "step": ("time of a transformer's training step", _measure("step")),
+    "speed-bfloat16": ("the same as speed, in bfloat16", _measure("bfloat16")),
+    "shapes": ("long axes, strides, assertions and the default mode", _tests(*SHAPES)),
     **{
         dtype: (f"the same as edges, in {dtype}", _tests(*RULES, dtype=dtype))
         for dtype in ("bfloat16", "float16", "float64")
@@ -71,44 +88,47 @@ def missing(device):
     return lacks
 
 
-def command(part, options):
-    tool, *arguments = PARTS[part][1]
-    if tool == "measure":
-        module = ["benchmarks.cuda.measure", *arguments, *options.only, "--out", options.out]
+def command(tool, arguments, only, options):
+    only = options.only or only
+    if tool == "pytest":
+        rest = ["--verbose", "--exhaustive", "-p", "no:cacheprovider", "-k", " or ".join(only)]
+        rest += ["--numprocesses", str(options.workers), "--dist", "loadgroup", "--instant"]
+        rest += [f"--resume={options.out / 'passed.txt'}"]
     else:
-        module = ["pytest", *arguments, "--verbose", "--exhaustive", "-p", "no:cacheprovider"]
-        module += ["--numprocesses", str(options.workers), "--dist", "loadgroup", "--instant"]
-        module += ["-k", " or ".join(options.only)]
-    return [sys.executable, "-m", *module, "--device", options.device]
+        rest = [*(only if arguments else ()), "--out", options.out]
+    return [sys.executable, "-m", tool, *arguments, *rest, "--device", options.device]
 
 
 def run(part, options, log):
     """Whether the part passed, in words."""
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
-    process = subprocess.Popen(
-        command(part, options),
-        cwd=ROOT,
-        env=environment,
-        stdout=log,
-        stderr=log,
-        start_new_session=True,
-    )
-    try:
-        status = process.wait(options.limit)
-    except subprocess.TimeoutExpired:
-        return "CUT SHORT (a second run finds the kernels compiled)"
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    nothing_chosen = status == 5 and options.only
-    return "passed" if not status else "skipped" if nothing_chosen else "FAILED"
+    deadline, verdict = time.monotonic() + options.limit, "passed"
+    for step in PARTS[part][1:]:
+        process = subprocess.Popen(
+            command(*step, options),
+            cwd=ROOT,
+            env=environment,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            status = process.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            return "CUT SHORT (run it again to go on)"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        if status not in (0, NO_TEST_LEFT):
+            verdict = "FAILED"
+    return verdict
 
 
 def parse():
     parser = argparse.ArgumentParser(
         prog="scripts/check-gpu",
         description=__doc__,
-        epilog="parts:\n" + "\n".join(f"  {name:16}{text}" for name, (text, _) in PARTS.items()),
+        epilog="parts:\n" + "\n".join(f"  {name:16}{text}" for name, (text, *_) in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all, in order")
@@ -143,7 +163,7 @@ def main():
         with (options.out / "summary.txt").open("a") as summary:
             print(line, file=summary)
         print(line, flush=True)
-        if verdict not in ("passed", "skipped"):
+        if verdict != "passed":
             failed = True
             print(*(options.out / "log.txt").read_text().splitlines()[-15:], sep="\n", flush=True)
     return failed

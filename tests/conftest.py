@@ -2,11 +2,13 @@
 
 - `spec`: every record, or those that pass the test's `specs` marker.
 - `dtype`: the four float types.
-- `path`: "plain" and "fused"; it sets fusion itself.
+- `path`: "plain", "fused" and, for one record of each family, "formulas", which is plain without
+  the CPU's shortcuts. It sets fusion itself.
 - `device`: the CPU, and CUDA where there is one.
 
 Compiling and exporting take seconds per record. So unless the run is `--exhaustive` or for one
-`--operator`, only the core records go through them. The others' kernels run op by op.
+`--operator`, only the core records go through them, and one of each other family is compiled for
+its accuracy and edges. The other kernels run op by op.
 """
 
 import contextlib
@@ -16,12 +18,17 @@ import pytest
 import torch
 
 import safeops as so
+from safeops._engine.backends import shortcuts
 from safeops._engine.fusion import kernels, plans
 
 from .floats import DTYPES
 from .gpu.disguise import uncompiled
 from .specs import SPECS
 
+# Beside the core records.
+FAMILIES = ("safe_logaddexp", "masked_var", "masked_softmax", "safe_normalize", "rotvec_to_matrix")
+FAMILIES += ("cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss")
+_COMPILED_FOR_FAMILIES = ("test_within_the_bounds_of_mpmath", "test_value_and_gradient")
 _UNCOMPILED_KERNELS, _UNCOMPILED_PLANS = {}, {}
 
 
@@ -47,6 +54,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--operator"):
         items[:] = [item for item in items if _params(item).get("spec") in SPECS]
+    items[:] = [x for x in items if _params(x).get("path") != "formulas" or _stands_for_family(x)]
     if not config.getoption("--exhaustive"):
         items[:] = [item for item in items if not _is_extra_kernel(item)]
     items[:] = [x for x in items if not x.get_closest_marker("sampled") or _is_in_sample(x)]
@@ -78,6 +86,16 @@ def _is_in_sample(item):
     return spec is not None and (spec.id in named if named else spec.core)
 
 
+def _stands_for_family(item):
+    spec = _params(item).get("spec")
+    return spec is not None and (spec.core or spec.id in FAMILIES)
+
+
+def _is_compiled(item):
+    is_chosen = item.originalname in _COMPILED_FOR_FAMILIES and _dtype_of(item) is torch.float32
+    return _is_in_sample(item) or (is_chosen and _stands_for_family(item))
+
+
 def _is_extra_kernel(item):
     """Even tracing a kernel is slow, so by default only core records are fused in every dtype."""
     params = _params(item)
@@ -93,13 +111,15 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["plain", "fused"])
+@pytest.fixture(params=["plain", "fused", "formulas"])
 def path(request):
     with contextlib.ExitStack() as stack:
         stack.enter_context(so.set_fusion("on" if request.param == "fused" else "off"))
         on_cpu = _params(request.node).get("device", "cpu") == "cpu"
-        if request.param == "fused" and on_cpu and not _is_in_sample(request.node):
+        if request.param == "fused" and on_cpu and not _is_compiled(request.node):
             stack.enter_context(mock.patch.object(kernels, "_kernels", _UNCOMPILED_KERNELS))
             stack.enter_context(mock.patch.object(plans, "_plans", _UNCOMPILED_PLANS))
             stack.enter_context(uncompiled())
-        yield request.param
+        if request.param == "formulas":
+            stack.enter_context(mock.patch.dict(shortcuts.REGISTERED, clear=True))
+        yield "plain" if request.param == "formulas" else request.param

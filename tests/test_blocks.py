@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import safeops as so
-from safeops._engine import blocks, shortcuts
+from safeops._engine.backends import blocks, shortcuts
 
 from .vectors.allocations import allocated
 
@@ -14,11 +14,11 @@ from .vectors.allocations import allocated
 def in_blocks(request, monkeypatch):
     """`in_blocks(call)` makes the call with every tensor counting as large."""
     if request.param == "definition":
-        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+        monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
 
     def run(call):
         with monkeypatch.context() as patch:
-            patch.setattr(blocks, "WHOLE_ON_CPU", 0)
+            patch.setattr(blocks, "MAX_UNSPLIT_ON_CPU", 0)
             patch.setattr(blocks, "_CPU_BLOCK", 13)
             return call()
 

@@ -18,7 +18,7 @@ T = torch.tensor
 @pytest.fixture(autouse=True, params=["reading values", "as on an accelerator"])
 def manner(request, monkeypatch):
     if request.param == "as on an accelerator":
-        monkeypatch.setattr(check, "can_look_at", lambda _: False)
+        monkeypatch.setattr(check, "can_read", lambda _: False)
     return request.param
 
 
@@ -56,6 +56,17 @@ def test_no_power_overflows_or_underflows(norm_type, dtype, device, manner):
         is_rounded = manner != "reading values" or device != "cpu"
         steps = is_rounded * torch.finfo(norm.dtype).tiny * length.item() * scale / max_norm
         assert_relative(clipped, T([3.0, 4]).double() / length * max_norm, 16 + steps)
+
+
+@pytest.mark.parametrize("norm_type", [1, 2, 3])
+def test_a_long_sum_keeps_its_digits(norm_type, dtype, device):
+    """Equal terms are the worst case, since each sum in turn is rounded the same way."""
+    large = torch.full((3, 7, 101, 499), 0.3, dtype=dtype, device=device)
+    gradients = large.to(memory_format=torch.channels_last), large[0, 0, :16]
+    count = sum(x.numel() for x in gradients)
+    norm = so.clip_grad_norm_(holding(*gradients), inf, norm_type)
+    exact = large.max().item() * count ** (1 / norm_type)
+    assert norm.item() == pytest.approx(exact, rel=1e-10 if dtype is torch.float64 else 2e-6)
 
 
 def test_a_norm_that_does_not_fit_still_clips(dtype, device):

@@ -1,8 +1,9 @@
-"""The engine's own promises: its layers, frozen definitions, and operators with several results."""
+"""The engine's own promises: its layers, definitions, backends, and several results."""
 
 import ast
 import dataclasses
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import safeops as so
-from safeops._engine.definition import Operator
-from safeops._engine.entry import run
+from safeops._engine import Operator, function, private, run
+from safeops._engine.backends import BACKENDS, formulas
+from safeops._engine.passes import Saved
 from safeops._ops.roots import SafeSqrt
 
 PACKAGE = Path(so.__file__).parent
@@ -66,14 +68,54 @@ def test_no_test_imports_a_benchmark():
 def test_options_are_frozen():
     for name in ("max_slope", "anything_else"):
         with pytest.raises(dataclasses.FrozenInstanceError):
-            setattr(SafeSqrt(None), name, 1.0)
+            setattr(SafeSqrt(max_slope=None), name, 1.0)
+
+
+def test_options_are_passed_by_keyword():
+    with pytest.raises(TypeError):
+        SafeSqrt(1.0)
+
+
+def test_no_formula_picks_an_operand_or_a_statistic_by_position():
+    for path in (
+        x for part in ("_ops", "_losses", "_numerics") for x in (PACKAGE / part).glob("*.py")
+    ):
+        picks = re.findall(r"\b(?:args|operands|statistics|stats|summary)\[.*", path.read_text())
+        assert not picks or path.name == "gaussian.py", path  # It reads a caller's arguments.
+
+
+class Spy:
+    """A backend that notes what it is given. It may run forward, and always declines backward."""
+
+    def __init__(self, runs_forward):
+        self.runs_forward, self.given = runs_forward, []
+
+    def forward(self, job):
+        if not self.runs_forward:
+            return None
+        result, saved = formulas.forward(job)
+        return result, Saved("own plan", statistics=saved.statistics)
+
+    def backward(self, job, saved):
+        self.given.append((saved and saved.plan, job.statistics is not None))
+
+
+def test_a_backend_may_decline_either_pass_and_alone_gets_what_it_saved(monkeypatch):
+    x = torch.randn(3, 4, requires_grad=True)
+    expected = torch.autograd.grad(so.safe_var(x), x)
+    first, second, third = Spy(False), Spy(True), Spy(True)
+    monkeypatch.setattr(function, "BACKENDS", (first, second, third, *BACKENDS))
+    torch.testing.assert_close(torch.autograd.grad(so.safe_var(x), x), expected)
+    has_statistics = private.saved_tensor_hooks() == ()  # torch 2.7 can't tell, and keeps none
+    assert first.given == third.given == [(None, has_statistics)]
+    assert second.given == [("own plan", has_statistics)]
 
 
 class SineAndSum(Operator):
     """Its results differ in shape."""
 
     results = 2
-    aligned = False
+    broadcasts = False
 
     def value(self, call, x):
         return x.sin(), x.square().sum(-1, keepdim=True)
@@ -81,7 +123,7 @@ class SineAndSum(Operator):
     def gradient(self, call, wrt, grad, x):
         return grad[0] * x.cos() + grad[1] * 2 * x
 
-    def reach(self, call, wrt, size, x):
+    def max_incoming(self, call, wrt, size, x):
         return size
 
 

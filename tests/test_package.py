@@ -32,12 +32,14 @@ def test_any_other_name_is_simply_missing():
 def test_the_default_mode_loads_nothing_heavy_on_the_cpu():
     script = """
 import sys, torch
+torch.ones(1, requires_grad=True).backward()  # which imports parts of torch by itself
 before = set(sys.modules)
 import safeops as so
 x = torch.ones(3, 2, requires_grad=True)
 so.masked_mean(so.safe_div(x, x[0]), x > 0).backward()
 so.safe_pow(x - 1, x[0] - 2).sum().backward()
 new = {name for name in set(sys.modules) - before if not name.startswith("safeops")}
+assert "safeops._diagnose" not in sys.modules and "explain" in dir(so)
 assert so._engine.fusion.setting == "auto"
 print(sorted(name for name in new if name.partition(".")[0] not in sys.stdlib_module_names)[:5])
 """

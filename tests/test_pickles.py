@@ -1,4 +1,4 @@
-"""What release 0.1.0 pickled still loads and runs. A pickle names a function by its module."""
+"""What each release pickled still loads and runs. A pickle names a function by its module."""
 
 import pickle
 from pathlib import Path
@@ -8,26 +8,31 @@ import torch
 
 import safeops as so
 
-STORED = pickle.loads((Path(__file__).with_name("pickles") / "0.1.0.pickle").read_bytes())
 # On a torch that can't fuse, `so.set_fusion` is replaced while a test runs.
-EXPORTS = dict(vars(so))
+EXPORTS = {name: getattr(so, name) for name in so.__all__}
+FILES = sorted(Path(__file__).with_name("pickles").glob("*.pickle"))
 
 
-@pytest.mark.parametrize("name", STORED["public"])
-def test_a_public_name(name):
-    assert STORED["public"][name] is EXPORTS[name]
+@pytest.fixture(params=FILES, ids=lambda file: file.stem)
+def stored(request):
+    return pickle.loads(request.param.read_bytes())
 
 
-@pytest.mark.parametrize("name", STORED["modules"])
-def test_a_module(name):
-    stored, fresh = STORED["modules"][name], getattr(so.nn, name)()
-    x = torch.rand(4, 3)
-    target = x.argmin(1) if name in ("CrossEntropyLoss", "SoftmaxFocalLoss") else x.flip(0)
-    assert repr(stored) == repr(fresh)
-    assert torch.equal(stored(x, target), fresh(x, target))
+def test_the_public_names(stored):
+    assert stored["public"] == {name: EXPORTS[name] for name in stored["public"]}
 
 
-def test_a_report_and_an_event():
-    report, event = STORED["report"], STORED["event"]
-    assert (report.ok, report.op, str(report)) == (False, "sqrt", STORED["printed"])
+def test_the_modules(stored):
+    x = torch.rand(4, 4)
+    extras = {"GaussianNLLLoss": {"log_var": x}, "NegativeBinomialNLLLoss": {"log_shape": x}}
+    for name, module in stored["modules"].items():
+        fresh, more = getattr(so.nn, name)(), extras.get(name, {})
+        target = x.argmin(1) if name in ("CrossEntropyLoss", "SoftmaxFocalLoss") else x.flip(0)
+        assert repr(module) == repr(fresh)
+        assert torch.equal(module(x, target, **more), fresh(x, target, **more)), name
+
+
+def test_a_report_and_an_event(stored):
+    report, event = stored["report"], stored["event"]
+    assert (report.ok, report.op, str(report)) == (False, "sqrt", stored["printed"])
     assert str(event).startswith("safe_sqrt at train.py")

@@ -10,8 +10,8 @@ from .specs import BY_ID, SPECS
 
 NOT_OPERATORS = {"nn", "set_fusion", "explain", "guard", "detect", "audit", "watch"}
 NOT_OPERATORS |= {"NonFiniteError", "DomainError"}
-# Its branches are the caller's own code, so it has its own test file.
-NOT_OPERATORS |= {"piecewise"}
+# These run the caller's own code, so each has its own test file.
+NOT_OPERATORS |= {"piecewise", "matrix_function"}
 # It changes gradients in place and has none of its own.
 NOT_OPERATORS |= {"clip_grad_norm_"}
 

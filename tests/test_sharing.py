@@ -11,6 +11,7 @@ import safeops as so
 from safeops._engine.definition import Operator
 
 from .floats import assert_identical
+from .paths import intermediates
 
 HOLDERS = {
     "softmax": lambda x: so.masked_softmax(x, x > -1),
@@ -76,7 +77,7 @@ def test_a_result_is_let_go(name, until, path):
 def test_a_large_call_remembers_only_row_values(spec):
     inputs, extras = spec.ordinary(shape=(70, 70))
     value = spec.call(*(x.requires_grad_() for x in inputs), *extras)
-    left = list(value.grad_fn.work[1])
+    left = intermediates(value)
     while left:
         item = left.pop()
         if isinstance(item, torch.Tensor):

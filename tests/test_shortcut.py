@@ -5,14 +5,14 @@ import torch
 
 import safeops as so
 from safeops._cpu import tools
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 
 from .floats import assert_identical
 
 
 def test_the_definition_keeps_the_bounds_alone(spec, dtype, monkeypatch):
     """This is what the plain path runs on an accelerator."""
-    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+    monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
     assert spec.misses(dtype, "cpu")[:3] == []
 
 
@@ -39,13 +39,14 @@ def _with_special_values(spec):
         values[torch.randint(len(values), x.shape)].where(torch.rand(x.shape) < 0.7, x)
         for x in inputs
     ]
+    inputs = [*map(spec.admitted, inputs)]
     return inputs, extras, torch.randint(-1, 2, spec.call(*inputs, *extras).shape)
 
 
 def test_both_formulas_agree_on_what_is_nan_infinite_or_zero(spec, monkeypatch):
     call = _with_special_values(spec)
     shortcut = spec.evaluate(*call)
-    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+    monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
     torch.testing.assert_close(shortcut, spec.evaluate(*call), equal_nan=True)
 
 
@@ -58,7 +59,7 @@ def test_the_ways_of_small_and_large_calls_give_the_same_bits(spec, monkeypatch)
 
 
 @pytest.mark.parametrize("odd", [1e30, 1e-30, 0, -torch.inf, torch.nan])
-def test_mending_one_odd_row_of_a_large_call(spec, odd, monkeypatch):
+def test_recomputing_one_odd_row_of_a_large_call(spec, odd, monkeypatch):
     inputs, extras = spec.ordinary(shape=(70, 64))
     inputs[0][5] = odd
     grad = torch.randn_like(spec.call(*inputs, *extras))
@@ -93,7 +94,7 @@ def test_inputs_that_have_a_shortcut_of_their_own(name, monkeypatch):
 
 def _assert_agrees_with_the_definition(evaluate, monkeypatch):
     value, gradients = evaluate()
-    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+    monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
     exact_value, exact_gradients = evaluate()
     tolerance = max(32 * torch.finfo(torch.float32).eps, torch.finfo(value.dtype).eps)
     for got, want in zip((value, *gradients), (exact_value, *exact_gradients), strict=True):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 from safeops._ops.roots import SafeSqrt
 from safeops._ops.sigmoids import StableSigmoid
 
@@ -13,7 +13,7 @@ from .specs import BY_ID
 
 @pytest.fixture(autouse=True)
 def _without_shortcuts(monkeypatch):
-    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+    monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
 
 
 def assert_turns_red(test, name, monkeypatch, *damage):
@@ -25,7 +25,7 @@ def assert_turns_red(test, name, monkeypatch, *damage):
 
 
 def test_a_broken_edge(monkeypatch):
-    damage = SafeSqrt, "flat", lambda self, call, wrt, x: x < 0
+    damage = SafeSqrt, "zero_gradient_where", lambda self, call, wrt, x: x < 0
     assert_turns_red(test_3_edges.test_value_and_gradient, "safe_sqrt", monkeypatch, *damage)
 
 

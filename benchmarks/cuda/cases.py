@@ -54,6 +54,10 @@ def catalogue(sizes):
     return [case(spec) for spec in SPECS if not (spec.variant or (spec.batched and not spec.fused))]
 
 
+def torch_log_probs(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels[:, None]).squeeze(-1)
+
+
 def vocabulary(sizes):
     def logits(dtype, device):
         return torch.randn(sizes.logits, dtype=dtype, device=device).mul_(3)
@@ -66,6 +70,7 @@ def vocabulary(sizes):
 
     return [
         Case("cross_entropy", F.cross_entropy, so.cross_entropy, with_logits(labels)),
+        Case("token_log_probs", torch_log_probs, so.token_log_probs, with_logits(labels)),
         Case("softmax_entropy", torch_entropy, so.softmax_entropy, with_logits()),
         Case("softmax_kl", torch_kl, so.softmax_kl, with_logits(logits)),
     ]
@@ -77,10 +82,14 @@ SUITES = {
     "bfloat16": (catalogue, torch.bfloat16),
     "vocabulary": (vocabulary, torch.bfloat16),
 }
+#: Measured but not estimated, since its time is the host's.
+SMALL_CALLS = {"small": (lambda _: catalogue(Sizes(32, points=(32, 8))), torch.float32)}
 
 
 def title(suite, sizes):
     if suite == "vocabulary":
         return "Losses on {} × {} bfloat16 logits".format(*sizes.logits)
+    if suite == "small":
+        return "Operators on 32 × 32 float32"
     points = "{} points of {} coordinates".format(*sizes.points)
-    return f"Every operator on {sizes.side} × {sizes.side} {suite}, `safe_cdist` on {points}"
+    return f"Operators on {sizes.side} × {sizes.side} {suite}, `safe_cdist` on {points}"

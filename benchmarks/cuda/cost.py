@@ -5,6 +5,7 @@ It needs a CUDA build of torch: see `scripts/check-ptx`. With names, it stores n
 
 import argparse
 import functools
+import random
 import statistics
 import sys
 from unittest import mock
@@ -12,11 +13,12 @@ from unittest import mock
 import torch
 import triton
 
-from safeops._engine.fusion import compiler
+import safeops as so
+from safeops._engine.fusion import compiler, kernels
 from tests.specs import BY_ID, SPECS
 
 from .. import harness
-from . import ptx
+from . import instructions, ptx
 from .cases import SUITES, Case, Sizes, title, vocabulary
 from .ledger import meta_gpu
 
@@ -25,9 +27,13 @@ _METHOD = """\
 # CUDA cost: an estimate
 
 **Nothing here was measured on a GPU.** These are counts from the code that Inductor generates for
-an A100, over one forward and one backward pass. Each cell holds the default, fused path's figure,
+an A100, over one forward and one backward pass. A cell with three figures has the fused path's,
 then the plain path's, then the unsafe torch line's.
 
+- The time is that of the fused kernels on an H100, as a share of what the unsafe line's bytes take
+  at 3 TB/s. Each kernel counts with the longer of its bytes' time and its instructions' time. Those
+  are counted along the shortest way through its machine code, at 128 a cycle on a multiprocessor.
+  All three are lower bounds, and leave out the host.
 - A launch is a generated kernel, or a torch op that is no view and no allocation. Some torch ops
   launch twice, so the last two figures are lower bounds.
 - A launch moves each of its tensors once. A kernel that passes over a row again is taken to find
@@ -39,14 +45,18 @@ then the plain path's, then the unsafe torch line's.
 
 
 def build(ledger, architectures):
-    """Compiles the ledger's kernels. Gives their number, what is forbidden, and float64's use."""
+    """Compiles the ledger's kernels, and adds up what their code says."""
     codes, forbidden, float64 = {}, set(), 0
-    for kernel, elements in ledger.kernels:
+    us = ledger.bytes / instructions.BYTES_PER_US
+    for (kernel, elements), moved in zip(ledger.kernels, ledger.bytes_of_kernels, strict=True):
         if kernel.source not in codes:
-            codes[kernel.source] = [ptx.compile_to_ptx(kernel, arch) for arch in architectures]
-        forbidden |= ptx.forbidden(kernel, "".join(codes[kernel.source]))
-        float64 += elements * ptx.float64_per_element(kernel, codes[kernel.source][0])
-    return len(codes), " ".join(sorted(forbidden)), float64
+            codes[kernel.source] = [ptx.compile_for(kernel, arch) for arch in architectures]
+        newest = codes[kernel.source][-1]
+        forbidden |= ptx.forbidden(kernel, "".join(x.asm["ptx"] for x in codes[kernel.source]))
+        float64 += elements * ptx.float64_per_element(kernel, newest.asm["ptx"])
+        issued = elements * instructions.per_element(kernel, newest)
+        us += max(issued / instructions.INSTRUCTIONS_PER_US - moved / instructions.BYTES_PER_US, 0)
+    return len(codes), " ".join(sorted(forbidden)), float64, us
 
 
 def estimate(suite, case, dtype, architectures=ptx.ARCHITECTURES):
@@ -63,8 +73,9 @@ def estimate(suite, case, dtype, architectures=ptx.ARCHITECTURES):
             ledger = cost(step, [*operands, grad])
             row |= {f"{code} {name}": getattr(ledger, name) for name in _COSTS}
             if code == "fused":
-                count, forbidden, float64 = build(ledger, architectures)
+                count, forbidden, float64, us = build(ledger, architectures)
     float64 = round(float64 / operands[0].numel(), 2)
+    row["time"] = round(us * instructions.BYTES_PER_US / row["unsafe bytes"], 2)
     versions = {"torch": torch.__version__, "triton": triton.__version__}
     return {**row, "float64": float64, "kernels": count, "forbidden": forbidden, **versions}
 
@@ -116,6 +127,22 @@ def check_a_huge_call():
         raise RuntimeError("a huge call got a kernel with 32-bit indices")
 
 
+def count_compiles(mode):
+    """For 120 steps of a loss with four operators, in two dtypes, on 8 sequences of 20 to 400."""
+    lengths = random.Random(0)
+    with meta_gpu(), so.set_fusion(mode), torch.device("meta"):
+        for dtype in [torch.float32] * 60 + [torch.bfloat16] * 60:
+            mask = torch.empty(8, lengths.randint(20, 400), dtype=torch.bool)
+            logits, hidden, scores = (
+                torch.empty(*mask.shape, *last, dtype=dtype, requires_grad=True)
+                for last in ([1000], [64], [])
+            )
+            loss = so.cross_entropy(logits.flatten(0, 1), mask.flatten().long())
+            loss = loss + so.masked_mean(so.safe_norm(hidden, dim=-1), mask)
+            (loss + so.masked_softmax(scores, mask).square().sum()).backward()
+        return len(kernels._kernels)
+
+
 def _suite_table(rows):
     def cell(row, name):
         unit = 1 if name == "launches" else 1e6
@@ -129,14 +156,16 @@ def _suite_table(rows):
         )
         return "**{:.2f} / {:.2f} / 1**".format(*shares)
 
-    lines = [["**geometric mean, share of unsafe**", *map(mean, _COSTS), ""]]
+    time = statistics.geometric_mean(row["time"] for row in rows)
+    lines = [["**geometric mean, share of unsafe**", f"**{time:.2f}**", *map(mean, _COSTS), ""]]
     for row in sorted(rows, key=lambda row: row["operator"]):
-        lines.append([f"`{row['operator']}`", *(cell(row, n) for n in _COSTS), row["float64"] or 0])
-    header = ["operator", "launches", "MB moved", "peak MB", "float64"]
+        cells = (cell(row, name) for name in _COSTS)
+        lines.append([f"`{row['operator']}`", f"{row['time']:.2f}", *cells, row["float64"] or 0])
+    header = ["operator", "time", "launches", "MB moved", "peak MB", "float64"]
     return harness.markdown_table(header, lines)
 
 
-def draw(rows):
+def draw(rows, compiles):
     targets = " and ".join(f"sm_{architecture}" for architecture in ptx.ARCHITECTURES)
     flagged = [row for row in rows if row["forbidden"]]
     text = (
@@ -146,6 +175,12 @@ def draw(rows):
         f"that flushes subnormals, or an approximate division or root: {len(flagged)}.\n"
     )
     text += "".join(f"\n- `{r['operator']}`, {r['suite']}: `{r['forbidden']}`\n" for r in flagged)
+    text += (
+        "\n## Compiles\n\nA loss of `cross_entropy`, `safe_norm`, `masked_mean` and "
+        "`masked_softmax`, for 60 steps in float32 and 60 in bfloat16, on 8 sequences of 20 to 400 "
+        f'tokens out of 1,000, compiles {compiles["auto"]} times under `"auto"` and '
+        f'{compiles["on"]} times under `"on"`.\n'
+    )
     for suite in ("vocabulary", "float32", "bfloat16"):
         own = [row for row in rows if row["suite"] == suite]
         text += f"\n## {title(suite, Sizes())}\n\n{_suite_table(own)}"
@@ -167,7 +202,8 @@ def main():
         rows.append(row)
     if not names:
         harness.write_rows("cuda-cost", rows)
-        harness.write_table("cuda-cost", draw(rows))
+        compiles = {mode: count_compiles(mode) for mode in ("auto", "on")}
+        harness.write_table("cuda-cost", draw(rows, compiles))
     return any(row["forbidden"] for row in rows)
 
 

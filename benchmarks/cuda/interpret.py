@@ -7,11 +7,13 @@ if given `--save`.
 import argparse
 import sys
 import traceback
+from unittest import mock
 
 import torch
 import triton
 
 import safeops as so
+from safeops._engine.fusion import tiling
 from tests.gpu import long_axes
 from tests.rules import test_1_exact, test_2_finite, test_3_edges, test_4_unused, test_5_nan
 from tests.specs import BY_ID
@@ -20,6 +22,8 @@ from .. import harness
 from . import interpreter
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
+# One for each tile of a large call. The last is cut into chunks, and is not aligned.
+_ROW_LENGTHS = (272, 2064, tiling.LONGEST_ROW + 77)
 _CHECKS = (
     test_1_exact.test_within_the_bounds_of_mpmath,
     test_2_finite.test_finite_in_finite_out,
@@ -30,10 +34,10 @@ _CHECKS = (
 _PAGE = """\
 # CUDA kernels in Triton's interpreter
 
-`scripts/check-triton` has Inductor generate each record's CUDA kernels, forward and backward, and
+`scripts/check-triton` has Inductor generate a record's CUDA kernels, forward and backward, and
 runs them on CPU tensors. It holds them to mpmath within the accuracy bounds, to the record's edges,
-and to the rules on extreme, infinite and NaN inputs. In float32, an operator with rows also gets
-rows long enough to be cut into chunks, and is compared with its own float64 result. Each kernel
+and to the rules on extreme, infinite and NaN inputs. In float32 and bfloat16, an operator with
+rows also gets a large call's kernels, on three lengths, against its own float64 result. Each kernel
 passes the probe that it would meet on a GPU, and runs with the tiling that is worst for its sums.
 
 **This can't see** the GPU's own arithmetic, since NumPy does the sums and stands in, correctly
@@ -50,8 +54,10 @@ def interpret(job):
             for check in _CHECKS:
                 check(spec, dtype, "fused", "cpu")
             test_4_unused.test_no_gradient_in_gives_none_out(spec, torch.nan, dtype, "fused", "cpu")
-            if dtype is torch.float32 and not spec.elementwise:
-                long_axes.check_record(spec, "cpu")
+            if dtype in (torch.float32, torch.bfloat16) and not spec.elementwise:
+                with mock.patch.object(tiling, "LARGE", 0):
+                    for length in _ROW_LENGTHS:
+                        long_axes.check_record(spec, "cpu", dtype, length)
         except Exception as error:
             traceback.print_exc()
             failure = f"{type(error).__name__}: {error}".splitlines()[0][:200]
@@ -66,6 +72,7 @@ def draw(rows):
         ran = [row for row in rows if row["dtype"] == dtype and int(row["kernels"])]
         totals = (sum(int(row[name]) for row in ran) for name in ("kernels", "launches"))
         lines.append([dtype, len(ran), *totals, sum(bool(row["failure"]) for row in ran)])
+    names = [row["operator"] for row in rows]
     notes = {
         f"- `{row['operator']}`, {row['dtype']}: {row['failure']}\n"
         if row["failure"]
@@ -76,7 +83,7 @@ def draw(rows):
     return (
         f"{_PAGE}\nRun with torch {rows[0]['torch']} and Triton {rows[0]['triton']}.\n\n"
         + harness.markdown_table(["dtype", "records", "kernels", "launches", "failures"], lines)
-        + f"\n{''.join(notes)}- `piecewise` is not run: its branches are the caller's own code.\n"
+        + f"\nThe records: {', '.join(dict.fromkeys(f'`{x}`' for x in names))}.\n\n{''.join(notes)}"
     )
 
 

@@ -36,6 +36,7 @@ class Ledger(TorchDispatchMode):
         self.launches = self.bytes = self.peak = self._held = 0
         #: Each generated kernel that ran, with the number of elements that it went through.
         self.kernels = []
+        self.bytes_of_kernels = []
         self._known = weakref.WeakSet(x.untyped_storage() for x in given)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -61,11 +62,12 @@ class Ledger(TorchDispatchMode):
                 reads = kernel.source.count(f"tl.load({name} ")
                 writes = name.startswith(("out", "in_out"))
                 moved += [(x, min(_distinct(x), elements * max(reads, 1)))] * (bool(reads) + writes)
-        self._launch(moved)
+        self.bytes_of_kernels.append(self._launch(moved))
 
     def _launch(self, moved):
         self.launches += 1
-        self.bytes += sum(count * x.element_size() for x, count in moved)
+        self.bytes += (size := sum(count * x.element_size() for x, count in moved))
+        return size
 
     def _hold(self, storage):
         if storage not in self._known:

@@ -1,11 +1,14 @@
 """Time and peak memory on a GPU, beside the unsafe line. `scripts/check-gpu` runs this.
 
-Each row is stored as it comes. With `--device cpu` it is a rehearsal on small tensors.
+Each row is stored as it comes, and is not measured again. With `--device cpu` it is a rehearsal on
+small tensors.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import statistics
+import time
 from pathlib import Path
 
 import torch
@@ -13,16 +16,18 @@ import torch
 from tests.vectors.allocations import allocated
 
 from .. import harness, training
-from .cases import SMALL, SUITES, Sizes, title
+from . import cases as calls
+from .cases import SMALL, Sizes, title
 
 _NAME = "cuda-measured"
+SUITES = calls.SUITES | calls.SMALL_CALLS
 
 
 def _sizes(device):
     return SMALL if device == "cpu" else Sizes()
 
 
-def _codes(suite, case):
+def _codes(suite, case, device):
     codes = {
         "unsafe": (case.unsafe, "off"),
         "plain": (case.safe, "off"),
@@ -30,16 +35,28 @@ def _codes(suite, case):
     }
     if suite == "vocabulary":
         codes["unsafe, compiled"] = torch.compile(case.unsafe), "off"
+    if (
+        case.name == "cross_entropy"
+        and device != "cpu"
+        and importlib.util.find_spec("liger_kernel")
+    ):
+        from liger_kernel.transformers import LigerCrossEntropyLoss
+
+        codes["Liger-Kernel"] = LigerCrossEntropyLoss(), "off"
     return codes
 
 
 def fill_the_cache(job):
+    """The seconds that the first forward and backward pass take, which compile."""
     suite, position, device = job
     make, dtype = SUITES[suite]
     case = make(_sizes(device))[position]
     # Whatever fails here fails again where it is timed, and is reported there.
     with contextlib.suppress(Exception):
-        case.step(case.safe, "on", case.operands(dtype, device))[0]()
+        operands, start = case.operands(dtype, device), time.perf_counter()
+        case.step(case.safe, "on", operands)[0]()
+        return round(time.perf_counter() - start, 1)
+    return ""
 
 
 def peak_bytes(step, device):
@@ -53,9 +70,11 @@ def peak_bytes(step, device):
 
 def measure(suite, case, dtype, device):
     operands, steps = case.operands(dtype, device), {}
-    for code, (function, fusion) in _codes(suite, case).items():
+    for code, (function, fusion) in _codes(suite, case, device).items():
         try:
-            step, _ = case.step(function, fusion, operands)
+            # Liger-Kernel writes its gradient over the logits.
+            own = case.operands(dtype, device) if code == "Liger-Kernel" else operands
+            step, _ = case.step(function, fusion, own)
             step()
             steps[code] = step
         except RuntimeError as error:
@@ -68,20 +87,22 @@ def measure(suite, case, dtype, device):
         yield {"code": code, **times[code], "peak_bytes": peak_bytes(step, device)}
 
 
-def measure_suite(suite, names, device):
-    """Each operator's name and rows."""
+def measure_suite(suite, names, done, device):
+    """Each operator's name and rows, but for those that are `done`."""
     if suite == "step":
         times = training.time_steps(device).items()
-        yield "transformer", [{"code": code, **t, "peak_bytes": ""} for code, t in times]
+        rows = [{"code": code, **t, "peak_bytes": "", "first_call_s": ""} for code, t in times]
+        yield "transformer", rows
         return
     make, dtype = SUITES[suite]
     cases = dict(enumerate(make(_sizes(device))))
-    cases = {i: case for i, case in cases.items() if not names or case.name in names}
+    cases = {i: c for i, c in cases.items() if c.name in (names or [c.name]) and c.name not in done}
     # Several sets of logits would not fit on the GPU at once.
-    if suite != "vocabulary":
-        list(harness.on_all_cores(fill_the_cache, [(suite, i, device) for i in cases]))
-    for case in cases.values():
-        yield case.name, list(measure(suite, case, dtype, device))
+    run = map if suite == "vocabulary" else harness.on_all_cores
+    waits = list(run(fill_the_cache, [(suite, i, device) for i in cases]))
+    for case, wait in zip(cases.values(), waits, strict=True):
+        rows = measure(suite, case, dtype, device)
+        yield case.name, [row | {"first_call_s": wait} for row in rows]
 
 
 def _table(rows):
@@ -100,13 +121,16 @@ def _table(rows):
     means = {"**geometric mean**": [xs and statistics.geometric_mean(xs) for xs in known]}
     header = [f"{'time' if name == 'us' else 'peak'}, {code}" for name, code in columns]
     lines = [[k, *(f"{x:.2f}" if x else "–" for x in xs)] for k, xs in (means | shares).items()]
-    return harness.markdown_table(["operator", *header], lines)
+    waits = {f"`{row['operator']}`": row["first_call_s"] for row in rows}
+    lines = [[*line, waits.get(line[0]) or "–"] for line in lines]
+    return harness.markdown_table(["operator", *header, "first call, s"], lines)
 
 
 def draw(rows, device):
     heading = "A rehearsal on the CPU" if device == "cpu" else "CUDA, measured"
     text = (
         f"# {heading}\n\nForward plus backward, as a share of the unsafe torch line's. "
+        "The first call is that of the fused path, and includes its compiles. "
         f"`scripts/check-gpu` writes this page.\n{harness.provenance(rows)}"
     )
     for suite in dict.fromkeys(row["suite"] for row in rows):
@@ -124,7 +148,9 @@ def main():
     arguments = parser.parse_args()
     suite, device, out = arguments.suite, arguments.device, arguments.out
     rows, failed = harness.read_rows(_NAME, out), False
-    for name, found in measure_suite(suite, arguments.operators, device):
+    fused = (row for row in rows if (row["suite"], row["code"]) == (suite, "fused"))
+    done = {row["operator"] for row in fused if row["us"]}
+    for name, found in measure_suite(suite, arguments.operators, done, device):
         print(name, *(f"{row['code']} {row['us']} µs" for row in found), sep=" | ", flush=True)
         failed |= not all(row["us"] for row in found)
         place = {"suite": suite, "operator": name}

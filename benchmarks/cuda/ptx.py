@@ -1,5 +1,6 @@
 """Compiles a generated kernel for real GPUs without one, and reads its PTX."""
 
+import math
 import re
 
 import triton
@@ -19,7 +20,7 @@ _FLOAT64 = re.compile(
 )
 
 
-def compile_to_ptx(kernel, architecture):
+def compile_for(kernel, architecture):
     """With the first of the tilings that Inductor would try, and Inductor's options."""
     settings, tiling = kernel.triton_meta, kernel.configs[0]
     blocks = {name: n for name, n in tiling.kwargs.items() if name in kernel.function.arg_names}
@@ -35,7 +36,7 @@ def compile_to_ptx(kernel, architecture):
     built = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
     if not built.asm["cubin"]:
         raise RuntimeError(f"no cubin for {kernel.function}")
-    return built.asm["ptx"]
+    return built
 
 
 def forbidden(kernel, ptx):
@@ -44,11 +45,14 @@ def forbidden(kernel, ptx):
     return set(_FORBIDDEN.findall(ptx))
 
 
-def float64_per_element(kernel, ptx):
-    """Its float64 instructions, over the elements that one thread takes at a time."""
+def elements_per_thread(kernel):
+    """How many one thread takes at a time."""
     tiling = kernel.configs[0]
-    fixed = re.search(r"R0_BLOCK: tl.constexpr = (\d+)", kernel.source)
-    tile = tiling.kwargs.get("XBLOCK", 1) * tiling.kwargs.get(
-        "R0_BLOCK", int(fixed[1]) if fixed else 1
-    )
-    return len(_FLOAT64.findall(ptx)) / max(1, tile / (32 * tiling.num_warps))
+    blocks = {name: size for name, size in tiling.kwargs.items() if name.endswith("BLOCK")}
+    if fixed := re.search(r"R0_BLOCK: tl.constexpr = (\d+)", kernel.source):
+        blocks["R0_BLOCK"] = int(fixed[1])
+    return max(1, math.prod(blocks.values()) / (32 * tiling.num_warps))
+
+
+def float64_per_element(kernel, ptx):
+    return len(_FLOAT64.findall(ptx)) / elements_per_thread(kernel)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import inspect
 import math
 import re
 import tempfile
@@ -45,6 +46,7 @@ _ANSWERS = {
     "torch._dynamo.device_interface.CudaInterface.get_device_properties": A100,
     "torch._dynamo.device_interface.CudaInterface.Worker.get_device_properties": A100,
     "torch._inductor.scheduler.has_triton": True,
+    "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": None,
     "torch.utils._triton.triton_hash_with_backend": "stand-in",
 }
 _folder = tempfile.TemporaryDirectory(prefix="stand-in-")
@@ -86,12 +88,20 @@ def _load_wrapper(source, device, launch):
         # An element that no kernel writes must not pass for a result.
         return memory.fill_(math.nan) if dtype.is_floating_point and device == "cpu" else memory
 
+    def launcher(size_hints, configs, triton_meta, inductor_meta=None, **_):
+        def decorate(function):
+            text = inspect.getsource(function.fn).partition("@triton.jit")[2]
+            kernel = TritonKernel(text, function, triton_meta, inductor_meta, configs)
+            names = function.arg_names
+            return types.SimpleNamespace(
+                run=lambda *xs, stream: launch(kernel, dict(zip(names, xs, strict=False)))
+            )
+
+        return decorate
+
     def define(name, text, device_str):
-        kernel = _load_kernel(name, text)
-        names = kernel.function.arg_names
-        return types.SimpleNamespace(
-            run=lambda *xs, stream: launch(kernel, dict(zip(names, xs, strict=False)))
-        )
+        """Before torch 2.16, each kernel is a module of its own."""
+        return _run_as_module(text)[name]
 
     for pattern, replacement in {
         r"(?m)^(from torch._C import _cuda|empty_strided_cuda =|async_compile\.wait).*": "",
@@ -100,21 +110,17 @@ def _load_wrapper(source, device, launch):
         r"torch\.cuda\.set_device\(0\)|get_raw_stream\(0\)": "0",
     }.items():
         source = re.sub(pattern, replacement, source)
-    names = {"__name__": "wrapper", "empty_strided_cuda": allocate, "define": define}
-    exec(source, names)
+    with mock.patch.object(triton_heuristics, "cached_autotune", launcher):
+        names = _run_as_module(source, empty_strided_cuda=allocate, define=define)
     return types.SimpleNamespace(call=names["call"])
 
 
-def _load_kernel(name, source):
+def _run_as_module(source, **names):
     # Triton reads a function's source from its file.
     path = Path(_folder.name) / f"kernel_{hashlib.sha1(source.encode()).hexdigest()}.py"
-    path.write_text(source.replace("triton_helpers.set_driver_to_gpu()", ""))
-
-    def record(size_hints, configs, triton_meta, inductor_meta=None, **_):
-        return lambda function: TritonKernel(source, function, triton_meta, inductor_meta, configs)
-
+    path.write_text(source)
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
-    with mock.patch.object(triton_heuristics, "cached_autotune", record):
-        spec.loader.exec_module(module)
-    return getattr(module, name)
+    vars(module).update(names)
+    spec.loader.exec_module(module)
+    return vars(module)

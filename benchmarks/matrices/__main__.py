@@ -30,7 +30,10 @@ PARTS = {
         f"result that is not finite or an error above {accuracy.FAILS_ABOVE}, and then stays out "
         "of the figure. The inputs are chosen edges, so the counts are no failure rates. `torch` "
         "is the textbook formula. `safe_eigh` and `safe_svd` show their values. A peer's "
-        "derivatives by a rotation are compared only along rotations.",
+        "derivatives by a rotation are compared only along rotations. `matrix_function` takes the "
+        "root. The graded matrix is a covariance in units from 1e4 to 1e-2, and the ridged one has "
+        "rank 1 plus 16 eps on its diagonal; their errors are not divided by their conditions, "
+        "1e12 and 1e6.",
     ),
     "singular": (
         accuracy.singular_rows,

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 import safeops as so
-from tests.specs import SPECS
+from tests.matrices import hard_inputs
+from tests.matrices.inputs import posterior
+from tests.specs import BY_ID, SPECS
 
 from .. import harness
 from .peers import PEERS
@@ -32,19 +35,29 @@ def _errors(spec):
             if what.startswith(("value", "gradient of 1e+00")):
                 errors = found[what.split()[0]]
                 errors[name] = max(errors.get(name, 0), ulp)
-    found["second derivative"] = dict(spec.second_errors(torch.float32))
+    if spec.name != "matrix_function":
+        found["second derivative"] = dict(spec.second_errors(torch.float32))
     return found
 
 
+def _specs():
+    yield from (spec for spec in SPECS if spec.batched and not spec.variant)
+    root = partial(so.matrix_function, fn=torch.sqrt)
+    yield replace(BY_ID["safe_sqrtm"], name="matrix_function", call=root)
+    for name in "safe_sqrtm", "safe_powm", "safe_logm":
+        for kind, hard in hard_inputs.ill_conditioned(torch.float32).items():
+            yield replace(BY_ID[name], variant=kind, hard=lambda _, k=kind, h=hard: {k: h})
+
+
 def rows():
-    for spec in (spec for spec in SPECS if spec.batched and not spec.variant):
+    for spec in _specs():
         others = {"torch": spec.naive, **PEERS.get(spec.name, {})}
         if spec.name in ("matrix_to_rotvec", "rotation_angle"):
             others = {name: _along_rotations(call) for name, call in others.items()}
         for code, call in {"safeops": spec.call, **others}.items():
             for part, errors in _errors(replace(spec, call=call)).items():
                 for name, ulp in errors.items():
-                    where = {"operator": spec.name, "code": code, "part": part, "input": name}
+                    where = {"operator": spec.id, "code": code, "part": part, "input": name}
                     yield {**where, "ulp": f"{ulp:.3g}"}
 
 
@@ -69,6 +82,7 @@ def singular_rows():
     kernel = (-0.5 * (x[:, None] - x).square()).exp()
     matrices = {"all ones": torch.ones(3, 3), "RBF kernel, 100 points": kernel}
     matrices |= {"that times 1e-6": kernel * 1e-6, "that times 1e6": kernel * 1e6}
+    matrices["posterior of a Gaussian process"] = posterior(last=12)
     codes = {"`safe_cholesky`": so.safe_cholesky, "`torch.linalg`": torch.linalg.cholesky}
     codes["`linear_operator`"] = PEERS["safe_cholesky"]["linear_operator"]
     for name, a in matrices.items():

@@ -21,6 +21,7 @@ _ON_TORCH = {
         partial(so.clamp_eigenvalues, min=1.5),
         through_eigh(lambda w: w.clamp_min(1.5)),
     ),
+    "matrix_function": (partial(so.matrix_function, fn=torch.exp), through_eigh(torch.exp)),
     "safe_eigh": (so.safe_eigh, torch.linalg.eigh),
     "safe_svd": (so.safe_svd, partial(torch.linalg.svd, full_matrices=False)),
     "psd_logdet": (

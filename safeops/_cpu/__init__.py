@@ -13,7 +13,6 @@ from . import (  # noqa: F401
     pairwise,
     regression,
     segments,
-    soft_targets,
     softmax,
     variances,
     vectors,

@@ -1,15 +1,12 @@
 """Shortcuts for exponentials, logarithms, roots, and the circular and hyperbolic functions."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.shortcuts import Found, register
+from .._engine import Call, Operator
+from .._engine.backends.shortcuts import Found, register
 from .._numerics.edges import LogarithmicPole, gap_below_one
 from .._ops.exponentials import Exprel, SafeExp, SafeExpm1
 from .._ops.hyperbolic import Logcosh, SafeAcosh, SafeAtanh, StableTanh, TanhLogDet
@@ -17,21 +14,13 @@ from .._ops.logarithms import SafeLog, SafeLog1p, SafeLog2, SafeLog10
 from .._ops.polar import SafeAbs, SafeAngle
 from .._ops.roots import SafeRsqrt, SafeSqrt, Sqrt1pm1
 from .._ops.trigonometric import SafeAcos, SafeAsin, StableSinc, sinc_slope
-from .tools import (
-    distrust_below,
-    distrust_with,
-    gated,
-    horner,
-    if_small,
-    number,
-    unary,
-    where_positive,
-)
+from .guards import nan_below, nan_unless_finite
+from .tools import gated, horner, if_small, number, unary, where_positive
 
 
 def _exp_gradient(op: SafeExp, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
     slope = x.exp() if op.max_slope is None else x.exp().clamp_max_(op.max_slope)
-    return distrust_below(slope, slope).mul_(grad)
+    return nan_below(slope, slope).mul_(grad)
 
 
 def _exprel_gradient(grad: Tensor, x: Tensor) -> Tensor | None:
@@ -41,7 +30,7 @@ def _exprel_gradient(grad: Tensor, x: Tensor) -> Tensor | None:
     wide = x.double()
     one = number(1, wide)
     slope = wide.exp().mul_(wide - one).add_(one).div_(wide.mul_(wide)).float()
-    return distrust_below(distrust_below(slope, slope), x.abs(), 2.0**-13).mul_(grad)
+    return nan_below(nan_below(slope, slope), x.abs(), 2.0**-13).mul_(grad)
 
 
 register((SafeExp, SafeExpm1), gradient=_exp_gradient)
@@ -142,7 +131,7 @@ register(StableSinc, _sinc, _sinc_gradient, _half_turn)
 def _tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
     tail = x.abs().mul_(number(-2, x)).exp_()
     mean = number(0.5, x).add(tail, alpha=0.5)
-    return distrust_below(tail, tail).div_(mean.mul_(mean)).mul_(grad)
+    return nan_below(tail, tail).div_(mean.mul_(mean)).mul_(grad)
 
 
 def _logcosh(x: Tensor) -> Tensor:
@@ -164,15 +153,16 @@ def _acosh(x: Tensor) -> Tensor:
 def _acosh_gradient(grad: Tensor, x: Tensor) -> Tensor:
     t = (x - number(1, x)).relu_()
     divisor = (x + number(1, x)).mul_(t).sqrt_()
-    return where_positive(t, distrust_with(grad / divisor, divisor))
+    return where_positive(t, nan_unless_finite(grad / divisor, divisor))
 
 
-unary(StableTanh, gradient=_tanh_gradient, bend=lambda x: x.tanh().mul_(number(-2, x)))
+unary(StableTanh, gradient=_tanh_gradient, second_over_first=lambda x: x.tanh().mul_(number(-2, x)))
 unary(Logcosh, _logcosh)
 unary(TanhLogDet, lambda x: _logcosh(x).mul_(number(-2, x)))
 unary(SafeAcosh, _acosh, _acosh_gradient)
 register(SafeAtanh, _atanh, lambda op, call, wrt, grad, x: over_margin(grad, _margin_to_one(x)))
 
 # `sign` drops a NaN.
-unary(SafeAbs, gradient=lambda grad, x: distrust_with(x.sign().mul_(grad), x))
-unary(SafeAngle, torch.angle, lambda grad, x: x - x)
+unary(SafeAbs, gradient=lambda grad, x: nan_unless_finite(x.sign().mul_(grad), x))
+# From torch 2.16 the angle of -0.0 is pi, and adding 0 makes that 0.0.
+unary(SafeAngle, lambda x: (x + 0.0).angle(), lambda grad, x: x - x)

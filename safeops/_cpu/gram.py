@@ -4,8 +4,6 @@
 their distance from the centre. Those pairs are found and left to the direct formula.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -13,7 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .._engine.dtypes import LARGEST, SMALLEST_NORMAL
+from .._engine import LARGEST, SMALLEST_NORMAL
 from .tools import is_within, lowest
 
 # A squared distance is trusted above this share of |x|**2 + |y|**2.
@@ -130,7 +128,7 @@ class _Gram:
 
 
 def _centred(points: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    """A point that is too far out, or NaN, becomes 0 with a NaN square, so it spoils no other."""
+    """A point that is too far out, or NaN, becomes 0 with a NaN square, so it affects no other."""
     points = (points.double() - centre).contiguous()
     squares = points.square().sum(-1, keepdim=True)
     if not squares.max().item() < _RANGE:

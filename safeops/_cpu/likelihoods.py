@@ -1,32 +1,21 @@
 """Shortcuts for the likelihoods, and for the functions that they are built from."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.dtypes import SMALLEST_NORMAL
-from .._engine.shortcuts import register
+from .._engine import SMALLEST_NORMAL, Call, Operator, Tensors
+from .._engine.backends.shortcuts import register
 from .._losses.bernoulli import BinaryCrossEntropy
 from .._losses.counts import PoissonNllLoss
 from .._losses.gaussian import GaussianNllLoss
 from .._numerics.normal import LOG_ROOT_2_PI
 from .._ops.log_ratio import LogRatio
 from .._ops.normal import LogNdtrDiff, NormalKl
+from .guards import nan_below, nan_on_underflow
 from .terms import Terms
-from .tools import (
-    distrust_below,
-    distrust_underflow,
-    gated,
-    in_float32,
-    lowest,
-    number,
-    wide_exp_,
-)
+from .tools import gated, in_float32, lowest, number, wide_exp_
 
 # A float64 difference that is this share of its terms still has all of float32's digits.
 _CANCELS_BELOW = 2.0**-24
@@ -34,12 +23,12 @@ _CANCELS_BELOW = 2.0**-24
 
 def _normal_exp(x: Tensor) -> Tensor:
     result = x.exp()
-    return distrust_below(result, result)
+    return nan_below(result, result)
 
 
-def _gaussian_slope(x: Tensor, y: Tensor, log_var: Tensor) -> tuple[Tensor, Tensor]:
+def _gaussian_slope(op: Operator, call: Call, x: Tensor, y: Tensor, log_var: Tensor) -> Tensors:
     gap = x - y
-    return gap, distrust_underflow(gap * _normal_exp(-log_var), gap)
+    return gap, nan_on_underflow(gap * _normal_exp(-log_var), gap)
 
 
 def _gaussian(
@@ -56,23 +45,17 @@ def _gaussian_gradient(op: Operator, wrt: int, grad: Tensor, *operands: Tensor) 
     return slope * (-grad if wrt else grad)
 
 
-Terms(_gaussian, _gaussian_gradient, lambda op, *inputs: _gaussian_slope(*inputs)).register(
-    GaussianNllLoss
-)
+Terms(_gaussian, _gaussian_gradient, _gaussian_slope).register(GaussianNllLoss)
 
 
 def _poisson_gradient(op: Operator, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if wrt:
-        return distrust_below((x * -grad).expand_as(x), y, 0)
+        return nan_below((x * -grad).expand_as(x), y, 0)
     return _normal_exp(x).sub_(y.relu()).mul_(grad)
 
 
-def _is_partial(op: PoissonNllLoss, call: Call) -> bool:
-    return not op.full
-
-
 Terms(lambda op, x, y: x.exp().addcmul_(x, y.relu(), value=-1), _poisson_gradient).register(
-    PoissonNllLoss, when=_is_partial
+    PoissonNllLoss, when=lambda op, call: not op.full
 )
 
 
@@ -88,7 +71,7 @@ def _inside_only(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def _bernoulli(op: Operator, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
     term = (-x).log1p_().mul_(y - number(1, y)).addcmul_(x.log(), y, value=-1)
     if weight is not None:
-        distrust_below(term, term).mul_(weight)
+        nan_below(term, term).mul_(weight)
     return _inside_only(term, x, y)
 
 
@@ -100,7 +83,7 @@ def _bernoulli_gradient(
     rest = number(1, x) - x
     slope = (-x).log1p_().sub_(x.log()) if wrt else (x - y).div_(rest.mul_(x))
     if weight is not None:
-        slope = distrust_underflow(slope * weight, slope)
+        slope = nan_on_underflow(slope * weight, slope)
     return _inside_only(slope, x, y).mul_(grad)
 
 
@@ -110,7 +93,7 @@ Terms(_bernoulli, _bernoulli_gradient).register(BinaryCrossEntropy)
 def _log_ratio(op: Operator, call: Call, x: Tensor, y: Tensor) -> Tensor:
     gap, low = x - y, torch.minimum(x, y)
     size = gap.abs().div_(low).log1p_()
-    return distrust_below(size, low, SMALLEST_NORMAL[x.dtype]).copysign_(gap)
+    return nan_below(size, low, SMALLEST_NORMAL[x.dtype]).copysign_(gap)
 
 
 def _log_ratio_gradient(
@@ -145,12 +128,12 @@ def _twice_the_mass(op: Operator, call: Call, a: Tensor, b: Tensor) -> tuple[Ten
     near, far = (side * b).erfc_(), (side * a).erfc_()
     size = torch.maximum(near, far).mul_(_CANCELS_BELOW / 4).clamp_min_(1e-280)
     mass = near.sub_(far).mul_(side.sign_())
-    return (distrust_below(mass, mass - size, 0),)
+    return (nan_below(mass, mass - size, 0),)
 
 
 def _log_mass(op: Operator, call: Call, a: Tensor, b: Tensor) -> Tensor:
     value = _twice_the_mass(op, call, a, b)[0].mul_(0.5).log_().float()
-    return distrust_below(value, -value, _CANCELS_BELOW)
+    return nan_below(value, -value, _CANCELS_BELOW)
 
 
 def _log_mass_gradient(
@@ -163,5 +146,5 @@ def _log_mass_gradient(
 
 
 register(
-    LogNdtrDiff, _log_mass, _log_mass_gradient, _twice_the_mass, when=in_float32, is_bulky=True
+    LogNdtrDiff, _log_mass, _log_mass_gradient, _twice_the_mass, when=in_float32, needs_memory=True
 )

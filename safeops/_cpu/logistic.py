@@ -1,49 +1,28 @@
 """Shortcuts for the sigmoids, softplus, and the logarithms of special functions."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.shortcuts import register
+from .._engine import Call, Operator
+from .._engine.backends.shortcuts import register
 from .._numerics.edges import LogarithmicPole
+from .._ops import special
 from .._ops.log_arithmetic import Log1mexp
 from .._ops.sigmoids import SafeLogit, StableLogsigmoid, StableSigmoid
 from .._ops.softplus import LINEAR_FROM, InverseSoftplus, LogSoftplus, StableSoftplus
-from .._ops.special import (
-    BESSEL_LEVELS,
-    BESSEL_TAIL_FROM,
-    ROOT_2_OVER_PI,
-    ROOT_HALF,
-    LogI0,
-    StableLogNdtr,
-    bessel_excess,
-)
 from .elementary import over_margin, past_the_pole
-from .tools import (
-    distrust_below,
-    distrust_beyond,
-    distrust_with,
-    gated,
-    horner,
-    in_float32,
-    number,
-    quotient,
-    unary,
-    where_positive,
-)
+from .guards import nan_below, nan_beyond, nan_unless_finite, quotient
+from .tools import gated, horner, in_float32, number, unary, where_positive
 
 
 def _sigmoid(x: Tensor) -> Tensor:
     result = x.sigmoid()
-    return distrust_below(result, result)
+    return nan_below(result, result)
 
 
 def _sigmoid_gradient(grad: Tensor, x: Tensor) -> Tensor:
     tail = x.abs().neg_().sigmoid_()
-    return distrust_below(torch.addcmul(tail, tail, tail, value=-1).mul_(grad), tail)
+    return nan_below(torch.addcmul(tail, tail, tail, value=-1).mul_(grad), tail)
 
 
 def _logit(x: Tensor) -> Tensor:
@@ -51,12 +30,17 @@ def _logit(x: Tensor) -> Tensor:
     return lead.abs().div_(torch.minimum(x, rest, out=rest).relu_()).log1p_().copysign_(lead)
 
 
-unary(StableSigmoid, _sigmoid, _sigmoid_gradient, bend=lambda x: (x * number(-0.5, x)).tanh_())
+unary(
+    StableSigmoid,
+    _sigmoid,
+    _sigmoid_gradient,
+    second_over_first=lambda x: (x * number(-0.5, x)).tanh_(),
+)
 unary(
     StableLogsigmoid,
     torch.nn.functional.logsigmoid,
     lambda grad, x: _sigmoid(-x).mul_(grad),
-    bend=lambda x: x.sigmoid().neg_(),
+    second_over_first=lambda x: x.sigmoid().neg_(),
 )
 unary(SafeLogit, _logit, lambda grad, x: over_margin(grad, (number(1, x) - x).mul_(x)))
 
@@ -66,17 +50,17 @@ def _log_softplus(x: Tensor) -> Tensor | None:
         return None
     # float64 has the digits that the plain formula cancels at its root and in its lower tail.
     exp = x.double().exp_()
-    return distrust_below(exp.add_(number(1, exp)).log_().log_().float(), x, -16)
+    return nan_below(exp.add_(number(1, exp)).log_().log_().float(), x, -16)
 
 
 def _log_softplus_gradient(grad: Tensor, x: Tensor) -> Tensor:
     exp = x.exp()
-    return distrust_below((exp / (exp + number(1, x))).div_(exp.log1p()), exp).mul_(grad)
+    return nan_below((exp / (exp + number(1, x))).div_(exp.log1p()), exp).mul_(grad)
 
 
 def _inverse_softplus(op: InverseSoftplus, call: Call, x: Tensor) -> Tensor:
     exp = x.double().exp_()
-    inside = distrust_below(exp.sub_(number(1, exp)).log_().float(), x, 2.0**-20)
+    inside = nan_below(exp.sub_(number(1, exp)).log_().float(), x, 2.0**-20)
     return gated(x, inside, past_the_pole(op, call))
 
 
@@ -92,7 +76,7 @@ def _log1mexp(op: LogarithmicPole, call: Call, x: Tensor) -> Tensor:
 def _log1mexp_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
     margin = -x
     inverse = margin.expm1().neg_()
-    return where_positive(margin, distrust_with(grad / inverse, inverse))
+    return where_positive(margin, nan_unless_finite(grad / inverse, inverse))
 
 
 unary(
@@ -100,7 +84,7 @@ unary(
     lambda x: torch.nn.functional.softplus(x, 1, LINEAR_FROM),
     lambda grad, x: _sigmoid(x).mul_(grad),
     when=lambda op, call: op.head is None,
-    bend=lambda x: x.neg().sigmoid_(),
+    second_over_first=lambda x: x.neg().sigmoid_(),
 )
 
 
@@ -132,29 +116,29 @@ register(Log1mexp, _log1mexp, _log1mexp_gradient)
 
 
 def _log_ndtr(x: Tensor) -> Tensor:
-    result = x.double().mul_(-ROOT_HALF).erfc_().mul_(0.5).log_().float()
-    return distrust_below(distrust_below(result, -x, -5.5), x, -37)
+    result = x.double().mul_(-special.ROOT_HALF).erfc_().mul_(0.5).log_().float()
+    return nan_below(nan_below(result, -x, -5.5), x, -37)
 
 
 def _log_ndtr_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    t = x.double().mul_(-ROOT_HALF)
-    slope = (t * t).neg_().exp_().div_(t.erfc_()).mul_(ROOT_2_OVER_PI).float()
-    return distrust_below(distrust_below(slope, slope), x, -37).mul_(grad)
+    t = x.double().mul_(-special.ROOT_HALF)
+    slope = (t * t).neg_().exp_().div_(t.erfc_()).mul_(special.ROOT_2_OVER_PI).float()
+    return nan_below(nan_below(slope, slope), x, -37).mul_(grad)
 
 
 def _log_i0(x: Tensor) -> Tensor:
     y = 0.25 * x * x
-    excess = y + y * y * horner(bessel_excess, y)
-    return distrust_beyond(excess.log1p_(), x, BESSEL_TAIL_FROM[x.dtype])
+    excess = y + y * y * horner(special.bessel_excess, y)
+    return nan_beyond(excess.log1p_(), x, special.BESSEL_TAIL_FROM[x.dtype])
 
 
 def _log_i0_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    square, levels = x * x, BESSEL_LEVELS[x.dtype]
+    square, levels = x * x, special.BESSEL_LEVELS[x.dtype]
     fraction = torch.full_like(x, 2 * levels + 2)
     for level in range(levels, 0, -1):
         torch.addcdiv(number(2 * level, x), square, fraction, out=fraction)
-    return distrust_beyond(quotient(x, fraction).mul_(grad), x, BESSEL_TAIL_FROM[x.dtype])
+    return nan_beyond(quotient(x, fraction).mul_(grad), x, special.BESSEL_TAIL_FROM[x.dtype])
 
 
-unary(StableLogNdtr, _log_ndtr, _log_ndtr_gradient, when=in_float32)
-unary(LogI0, _log_i0, _log_i0_gradient)
+unary(special.StableLogNdtr, _log_ndtr, _log_ndtr_gradient, when=in_float32)
+unary(special.LogI0, _log_i0, _log_i0_gradient)

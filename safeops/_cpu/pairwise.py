@@ -1,49 +1,33 @@
 """Shortcuts for the elementwise operators of two arguments."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Operands, Operator
-from .._engine.dtypes import LARGEST, SMALLEST_NORMAL
-from .._engine.shortcuts import Found, register
+from .._engine import LARGEST, SMALLEST_NORMAL, Call, Operator, Tensors
+from .._engine.backends.shortcuts import Found, register
 from .._ops.log_arithmetic import Logdiffexp, SafeLogaddexp
 from .._ops.logarithms import SafeXlog1py, SafeXlogy
 from .._ops.polar import SafeAtan2, SafeComplexAbs, SafeComplexAngle, SafeHypot
 from .._ops.powers import SafePow, SignedPow
 from .._ops.products import SafeMul
 from .._ops.quotients import SafeDiv, SafeReciprocal
-from .tools import (
-    distrust_below,
-    distrust_underflow,
-    distrust_with,
-    gated,
-    if_small,
-    in_float32,
-    is_within,
-    lowest,
-    number,
-    or_nan,
-    quotient,
-    where_positive,
-)
+from .guards import inf_to_nan, nan_below, nan_on_underflow, nan_unless_finite, quotient
+from .tools import gated, if_small, in_float32, is_within, lowest, number, where_positive
 
 
 def _logdiffexp(op: Operator, call: Call, a: Tensor, b: Tensor) -> Tensor:
     wide = a.double()
     rest = (b.double() - wide).exp_().neg_().add_(number(1, wide))
-    result = distrust_below(rest.log(), rest, 2.0**-20).add_(wide).float()
-    return distrust_below(result, result.abs(), 2.0**-20)
+    result = nan_below(rest.log(), rest, 2.0**-20).add_(wide).float()
+    return nan_below(result, result.abs(), 2.0**-20)
 
 
 def _minus_slope_of_b(op: Operator, call: Call, a: Tensor, b: Tensor) -> tuple[Tensor]:
     gap = a.double() - b.double()
-    slope = distrust_below(gap.exp().sub_(number(1, gap)), gap, 2.0**-20).reciprocal_().float()
-    return (distrust_below(slope, slope),)
+    slope = nan_below(gap.exp().sub_(number(1, gap)), gap, 2.0**-20).reciprocal_().float()
+    return (nan_below(slope, slope),)
 
 
 def _logdiffexp_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *rest: Tensor) -> Tensor:
@@ -54,12 +38,12 @@ def _logaddexp(op: Operator, call: Call, a: Tensor, b: Tensor) -> Tensor:
     larger = torch.maximum(a, b).double()
     result = torch.minimum(a, b).double().sub_(larger).exp_().add_(number(1, larger)).log_()
     result = result.add_(larger).float()
-    return distrust_below(result, result.abs(), 2.0**-24)
+    return nan_below(result, result.abs(), 2.0**-24)
 
 
 def _odds_of_a(op: Operator, call: Call, a: Tensor, b: Tensor) -> tuple[Tensor]:
-    odds = or_nan((a.double() - b.double()).exp_().float())
-    return (distrust_below(odds, odds),)
+    odds = inf_to_nan((a.double() - b.double()).exp_().float())
+    return (nan_below(odds, odds),)
 
 
 def _logaddexp_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *rest: Tensor) -> Tensor:
@@ -74,7 +58,7 @@ register(SafeLogaddexp, _logaddexp, _logaddexp_gradient, _odds_of_a, when=in_flo
 def _logarithm(op: SafeXlogy, call: Call, y: Tensor) -> Tensor:
     nearest = op.logarithm.nearest_value(call.input_dtypes[1])
     log = gated(op.logarithm.margin(y), op.logarithm.inside(y), nearest)
-    return distrust_underflow(log, y, margin=4) if type(op) is SafeXlog1py else log
+    return nan_on_underflow(log, y, margin=4) if type(op) is SafeXlog1py else log
 
 
 def _xlogy(op: SafeXlogy, call: Call, x: Tensor, y: Tensor) -> Found:
@@ -98,7 +82,7 @@ def _square(op: Operator, call: Call, a: Tensor, b: Tensor) -> tuple[Tensor]:
     square, limit = torch.addcmul(a * a, b, b), SMALLEST_NORMAL[a.dtype] * 4
     if not is_within(square, limit, LARGEST[a.dtype]):
         square.sub_((a.abs() + b.abs()).sign_().sub_(1))
-        distrust_below(or_nan(square), square, limit)
+        nan_below(inf_to_nan(square), square, limit)
     return (square,)
 
 
@@ -124,25 +108,25 @@ register(
 def _base(op: Operator, x: Tensor, p: Tensor) -> Tensor:
     if type(op) is SignedPow or lowest(x) >= 0:
         return x
-    # An infinite exponent counts as whole.
+    # An infinite exponent counts as an integer.
     return x - where_positive(p.frac().abs_().nan_to_num_(0), x.clamp_max(0))
 
 
 def _raised(op: Operator, base: Tensor, p: Tensor) -> Tensor:
     result = base.abs().pow(p).mul_(base.sign()) if type(op) is SignedPow else base.pow(p)
     # `pow` drops the NaN of 1**NaN.
-    return distrust_with(result, p)
+    return nan_unless_finite(result, p)
 
 
 def _power(op: SafePow | SignedPow, call: Call, x: Tensor, p: Tensor) -> Tensor:
     if getattr(op, "degree", None):
         return op.value(call, x, p)
     base = _base(op, x, p)
-    result = distrust_with(_raised(op, base, p), x)
+    result = nan_unless_finite(_raised(op, base, p), x)
     return result if lowest(p) >= 0 else gated(base.abs() + p.sign().add_(1), result, op.fill)
 
 
-def _power_parts(op: Operator, call: Call, x: Tensor, p: Tensor) -> Operands:
+def _power_parts(op: Operator, call: Call, x: Tensor, p: Tensor) -> Tensors:
     """The base's size unless all are positive, the base with 1 for 0, and its power."""
     if getattr(op, "degree", None):
         return ()
@@ -150,27 +134,27 @@ def _power_parts(op: Operator, call: Call, x: Tensor, p: Tensor) -> Operands:
     size = None if lowest(base) > 0 else base.abs()
     if size is not None:
         base = torch.eq(base, 0, out=torch.empty_like(base)).add_(base)
-    whole = _raised(op, base, p)
+    power = _raised(op, base, p)
     # The margin keeps its product with the logarithm of a base next to 1 from underflowing.
     limit = SMALLEST_NORMAL[x.dtype] / torch.finfo(x.dtype).eps * 2
-    return size, base, distrust_below(whole, whole if size is None else whole.abs(), limit)
+    return size, base, nan_below(power, power if size is None else power.abs(), limit)
 
 
 def _power_gradient(op: Any, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
     x, p, *parts = operands
     if not parts:
         return op.times_lower_power(grad, x).mul_(op.degree)
-    size, base, whole = parts
+    size, base, power = parts
     if wrt == 1:
-        result = ((base.log() if size is None else base.abs().log_()) * whole).mul_(grad)
+        result = ((base.log() if size is None else base.abs().log_()) * power).mul_(grad)
         gate = size if type(op) is SignedPow else x
         return result if size is None else where_positive(gate, result)
-    slope = distrust_underflow((whole / base).mul_(p), p)
+    slope = nan_on_underflow((power / base).mul_(p), p)
     if size is None:
         return slope.mul_(grad)
     # At a base of 0 only the first power has a slope, which is that at 1.
     is_first = torch.eq(p.expand_as(slope), 1, out=torch.empty_like(slope))
-    return distrust_with(where_positive(is_first.add_(size), slope), p).mul_(grad)
+    return nan_unless_finite(where_positive(is_first.add_(size), slope), p).mul_(grad)
 
 
 register((SafePow, SignedPow), _power, _power_gradient, _power_parts)
@@ -188,7 +172,7 @@ def _div(op: SafeDiv, call: Call, a: Tensor, b: Tensor) -> Found:
 
 def _div_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
     a, b, gate = operands
-    result = distrust_underflow((a / b).div_(b), a).mul_(grad).neg_() if wrt else grad / b
+    result = nan_on_underflow((a / b).div_(b), a).mul_(grad).neg_() if wrt else grad / b
     return result if gate is None else where_positive(gate, result)
 
 

@@ -1,23 +1,20 @@
 """Shortcuts for the losses on a difference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._engine import SMALLEST_NORMAL, Call, Operator, Tensors
 from .._engine.arithmetic import expand_to, sum_along
-from .._engine.call import Call
-from .._engine.definition import Operands, Operator
-from .._engine.dtypes import SMALLEST_NORMAL
-from .._engine.shortcuts import Found, register
+from .._engine.backends.shortcuts import Found, register
 from .._losses.regression import HuberLoss, L1Loss, LogcoshLoss, MseLoss
 from .._losses.rmse import RmseLoss
 from .._losses.sqrt_diff import SqrtDiffLoss
+from .guards import nan_unless_finite
 from .terms import Terms
-from .tools import as_weights, distrust_with, if_small, lowest, number, where_positive
+from .tools import as_weights, if_small, lowest, number, where_positive
 from .vectors import share_of, squares, zero_if_infinite
 
 # From here on the slope of logcosh is 1 in any float type.
@@ -47,12 +44,12 @@ def _logcosh(op: Operator, gap: Tensor) -> Tensor:
 
 
 _on_gap(MseLoss, lambda op, gap: gap.mul_(gap), lambda op, gap: gap.add_(gap))
-_on_gap(L1Loss, lambda op, gap: gap.abs_(), lambda op, gap: distrust_with(gap.sign(), gap))
+_on_gap(L1Loss, lambda op, gap: gap.abs_(), lambda op, gap: nan_unless_finite(gap.sign(), gap))
 _on_gap(HuberLoss, _huber, lambda op, gap: gap.clamp_(-op.delta, op.delta))
 _on_gap(LogcoshLoss, _logcosh, lambda op, gap: gap.tanh_())
 
 
-def _errors(op: Operator, call: Call, x: Tensor, y: Tensor, mask: Any) -> Operands | None:
+def _errors(op: Operator, call: Call, x: Tensor, y: Tensor, mask: Any) -> Tensors | None:
     """The differences that count, their squares' sum and their number."""
     if mask is None:
         gap, count = x - y, number(call.size(x), x)
@@ -79,7 +76,7 @@ def _rmse_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: 
 register(RmseLoss, _rmse, _rmse_gradient, _errors, antisymmetric=True)
 
 
-def _roots(op: Operator, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+def _roots(op: Operator, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
     """The difference of the roots, and both roots."""
     x, y = x.relu(), y.relu()
     x_root, y_root = x.sqrt(), y.sqrt()
@@ -102,7 +99,7 @@ def _sqrt_diff_gradient(op: SqrtDiffLoss, wrt: int, grad: Tensor, *operands: Ten
         slope, grad = where_positive(y, slope), -grad
     elif not lowest(x) > 0:
         slope = where_positive(x, slope, -1.0)
-        slope = distrust_with(where_positive(x.abs().add_(roots[1]), slope), y)
+        slope = nan_unless_finite(where_positive(x.abs().add_(roots[1]), slope), y)
     if op.max_slope is not None:
         slope.clamp_(-op.max_slope, op.max_slope)
     return slope.mul_(grad)

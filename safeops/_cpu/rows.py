@@ -1,6 +1,4 @@
-"""Rows and segments for shortcuts: sums in the input's own dtype, and masks as cheap gates."""
-
-from __future__ import annotations
+"""Rows, segments and their softmax for shortcuts, with sums in the input's own dtype."""
 
 import itertools
 import math
@@ -10,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.dtypes import SMALLEST_NORMAL, cast, widen
-from .._numerics.distribution import UNDERFLOW
+from .._engine import LARGEST, SMALLEST_NORMAL, Call, cast
+from .._numerics.distribution import MAX_UNSHIFTED, UNDERFLOW, exact_shift
 from .._numerics.rows import Rows, Segments
-from .tools import as_gate, as_weights, lowest, number, where_positive
+from .guards import inf_to_nan
+from .tools import as_gate, as_weights, is_within, lowest, mask_logits, number, where_positive
 
 # Divided by a total below this, a subnormal mass shows the digits that it has lost.
 _LIGHT = 0.25
@@ -43,13 +41,13 @@ class QuickRows(Rows):
     def gated(self, x: Tensor) -> Tensor:
         return x if self.mask is None else where_positive(as_gate(self.mask, x), x)
 
-    def balanced(self, values: Tensor, probabilities: Tensor) -> Tensor:
+    def subtract_sum(self, values: Tensor, probabilities: Tensor) -> Tensor:
         """Takes each row's sum off `values`, in place and in proportion to the probabilities.
 
-        That is a softmax's backward step. Its result truly sums to 0, so a second step mends the
+        That is a softmax's backward step. Its result truly sums to 0, so a second step restores the
         digits which a dominant logit lost to 1 - p, from the other logits' accurate ones.
         """
-        return values.addcmul_(probabilities, self.spread(self.total(values)), value=-1)
+        return values.addcmul_(probabilities, self.broadcast(self.total(values)), value=-1)
 
 
 class QuickSegments(Segments, QuickRows):
@@ -69,7 +67,7 @@ class QuickSegments(Segments, QuickRows):
         """`change` makes the terms of a widened part of x, in place."""
         total = self._empty_bins(x, 0, torch.float64)
         for bins, index, part in self._parts(total, self._bins.expand_as(x), x):
-            terms = widen(part)
+            terms = part.double()
             bins.scatter_add_(self._dim, index, terms if change is None else change(terms))
         return self._without_padding(total)
 
@@ -80,8 +78,8 @@ class QuickSegments(Segments, QuickRows):
         targets = itertools.repeat(bins) if self._dim == -x.ndim else bins.split(step)
         return zip(targets, index.split(step), x.split(step), strict=False)
 
-    def spread(self, statistic: Tensor) -> Tensor:
-        return self._gather(statistic) if self.mask is None else super().spread(statistic)
+    def broadcast(self, statistic: Tensor) -> Tensor:
+        return self._gather(statistic) if self.mask is None else super().broadcast(statistic)
 
     def _gather(self, bins: Tensor) -> Tensor:
         # Under `vmap` each sample has an index of its own. Selecting float64s is slow.
@@ -99,21 +97,63 @@ class QuickSegments(Segments, QuickRows):
     def size(self, x: Tensor) -> Tensor:
         return cast(self.count(x), x.dtype)
 
-    def spread_narrowed(self, factor: Tensor) -> Tensor:
-        """A float64 factor per group, spread as float32, and NaN where that loses its digits."""
+    def broadcast_float32(self, factor: Tensor) -> Tensor:
+        """A float64 factor per group, broadcast as float32, and NaN where that loses its digits."""
         narrow, size, least = factor.float(), factor.abs(), SMALLEST_NORMAL[torch.float32]
         if not lowest(size) >= least:
             narrow.masked_fill_((size < least) & (size > 0), math.nan)
-        return self.spread(narrow)
+        return self.broadcast(narrow)
 
     def checked_masses(self, masses: Tensor, x: Tensor, total: Tensor) -> Tensor:
         """`masses`, which is exp(x), with NaN where a small total magnifies their underflow."""
         least = SMALLEST_NORMAL[x.dtype]
         if lowest(masses) >= least or lowest(total) >= _LIGHT:
             return masses
-        is_light = self.spread(cast(total, x.dtype)) < _LIGHT
+        is_light = self.broadcast(cast(total, x.dtype)) < _LIGHT
         return masses.masked_fill_((masses < least) & (x > -2 * UNDERFLOW) & is_light, math.nan)
 
 
 def quick_rows(call: Call, mask: Any) -> QuickRows:
     return QuickRows(call, mask) if call.segments is None else QuickSegments(call, mask)
+
+
+# With peaks below `MAX_UNSHIFTED`, fewer masses than this can't overflow their sum.
+_SHORT = 2**20
+
+
+class Masses:
+    """`exp(x - shift)`, which the caller may overwrite. A row that holds +inf comes out NaN."""
+
+    def __init__(self, call: Call, x: Tensor, mask: Any, peak: Tensor | None = None) -> None:
+        self.rows = rows = QuickRows(call, mask)
+        self.gate = gate = None if mask is None else as_gate(mask, x)
+        self.logits = x if gate is None else mask_logits(gate, x)
+        self.peak = rows.peak(self.logits) if peak is None else peak
+        self.is_unshifted = is_within(self.peak, -0.99, MAX_UNSHIFTED[x.dtype])
+        exponent = self.logits
+        if not self.is_unshifted:
+            exponent = exponent - exact_shift(self.peak.clamp_min_(-LARGEST[x.dtype]))
+        if gate is None or not gate.is_floating_point():
+            self.masses = exponent.exp() if self.is_unshifted else exponent.exp_()
+        else:
+            # torch's exp is several times slower at -inf.
+            self.masses = where_positive(gate, exponent).exp_().mul_(gate)
+
+    def excess(self) -> Tensor:
+        """Divides `masses` by the largest of their row, and gives their sum less 1."""
+        rows, largest = self.rows, self.rows.peak(self.masses)
+        if not self.is_unshifted:
+            largest.clamp_min_(SMALLEST_NORMAL[largest.dtype])
+        # Those at the peak are now exactly 1, and have no fraction.
+        rest = rows.total(self.masses.div_(largest).frac())
+        return rows.total(self.masses).sub_(rest).round_().sub_(number(1, rest)).add_(rest)
+
+    def probabilities(self) -> Tensor:
+        """Overwrites `masses`."""
+        total = self.rows.total(self.masses)
+        if not self.is_unshifted or self.masses.numel() >= _SHORT:
+            inf_to_nan(total.clamp_min_(SMALLEST_NORMAL[total.dtype]))
+        return self.masses.div_(total)
+
+    def gap(self) -> Tensor:
+        return self.logits - self.peak

@@ -1,30 +1,18 @@
 """Shortcuts for the segment operators, which take one scatter in float64 where they can."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Operands, Operator
-from .._engine.dtypes import cast, widen
-from .._engine.shortcuts import Found, register
+from .._engine import Call, Operator, Tensors, cast
+from .._engine.backends.shortcuts import Found, register
 from .._ops.segments import SegmentLogsumexp, SegmentMean, SegmentSoftmax, SegmentStd
+from .guards import inf_to_nan, nan_below, nan_unless_finite
 from .rows import QuickSegments
 from .softmax import softmax_gradient
-from .tools import (
-    distrust_below,
-    distrust_with,
-    gated,
-    in_float32,
-    is_within,
-    number,
-    or_nan,
-    wide_exp_,
-)
+from .tools import gated, in_float32, is_within, number, wide_exp_
 from .variances import STD
 
 # Below this, the deviations would be subnormal in float32.
@@ -45,10 +33,10 @@ def _mean(op: SegmentMean, call: Call, x: Tensor, index: Tensor) -> Found:
 
 def _mean_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
     rows, count = operands[2:]
-    return rows.spread(grad / cast(count, grad.dtype))
+    return rows.broadcast(grad / cast(count, grad.dtype))
 
 
-def _moments(op: SegmentStd, call: Call, x: Tensor, index: Tensor) -> Operands:
+def _moments(op: SegmentStd, call: Call, x: Tensor, index: Tensor) -> Tensors:
     """The rows, their means, sums of squared deviations and divisors."""
     rows, count = _counts(op, call, x, index)
     total = rows.sum(x)
@@ -56,7 +44,7 @@ def _moments(op: SegmentStd, call: Call, x: Tensor, index: Tensor) -> Operands:
     squares = torch.addcmul(raw, mean, total, value=-1)
     # Each addition may have rounded by 2**-53 of the raw sum.
     margin = torch.addcmul(squares, raw, count, value=-(2.0**-28), out=raw)
-    distrust_below(squares, margin, _LEAST_SQUARES)
+    nan_below(squares, margin, _LEAST_SQUARES)
     return rows, mean, squares, count - number(op.correction, count)
 
 
@@ -69,8 +57,8 @@ def _std_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: A
     x, _, rows, mean, squares, divisor = operands
     slope = gated(divisor, squares.mul_(divisor).rsqrt_().mul_(grad))
     rounded = mean.float()
-    deviations = (x - rows.spread(rounded)).sub_(rows.spread(mean.sub_(rounded).float()))
-    return rows.gated(deviations).mul_(rows.spread_narrowed(slope))
+    deviations = (x - rows.broadcast(rounded)).sub_(rows.broadcast(mean.sub_(rounded).float()))
+    return rows.gated(deviations).mul_(rows.broadcast_float32(slope))
 
 
 def _totals(op: Operator, call: Call, x: Tensor, index: Tensor) -> tuple[QuickSegments, Tensor]:
@@ -90,14 +78,14 @@ def _logsumexp(op: SegmentLogsumexp, call: Call, x: Tensor, index: Tensor) -> Fo
 
 def _logsumexp_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
     x, _, rows, total = operands
-    share = rows.spread_narrowed(distrust_with(widen(grad).div_(total), total))
+    share = rows.broadcast_float32(nan_unless_finite(grad.double().div_(total), total))
     return rows.gated(rows.checked_masses(x.exp(), x, total).mul_(share))
 
 
 def _softmax(op: Operator, call: Call, x: Tensor, index: Tensor) -> Tensor:
     rows, masses = QuickSegments(call, index), x.exp()
-    total = or_nan(rows.total(masses))
-    return rows.gated(rows.checked_masses(masses, x, total).div_(rows.spread(total)))
+    total = inf_to_nan(rows.total(masses))
+    return rows.gated(rows.checked_masses(masses, x, total).div_(rows.broadcast(total)))
 
 
 register(SegmentMean, _mean, _mean_gradient, _counts)

@@ -1,30 +1,18 @@
 """The shortcut for an `Aggregate`, made from shortcuts for its terms."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._engine import Call, Tensors, cast
 from .._engine.arithmetic import expand_to, sum_along
-from .._engine.call import Call
-from .._engine.definition import Operands
-from .._engine.dtypes import cast
-from .._engine.shortcuts import register
+from .._engine.backends.shortcuts import register
 from .._numerics.aggregate import Aggregate
 from .._ops.sums import MaskedMean, MaskedSum, SafeMean
-from .tools import (
-    as_gate,
-    as_weights,
-    distrust_below,
-    distrust_underflow,
-    gated,
-    if_small,
-    number,
-    where_positive,
-)
+from .guards import nan_below, nan_on_underflow
+from .tools import as_gate, as_weights, gated, if_small, number, where_positive
 
 _LINEAR = MaskedSum, MaskedMean, SafeMean
 
@@ -34,13 +22,13 @@ class Terms(NamedTuple):
     term: Callable[..., Tensor]
     #: (op, wrt, grad, *inputs, *common). `grad` may be smaller than the inputs.
     term_gradient: Callable[..., Tensor | None]
-    #: (op, *inputs): the work that those two share, and must leave as it is.
-    common: Callable[..., Operands] = lambda *_: ()
+    #: (op, call, *inputs): the work that those two share, and must leave as it is.
+    common: Callable[..., Tensors] = lambda *_: ()
 
     def register(self, definitions: Any, **settings: Any) -> None:
         register(definitions, self.value, self.gradient, self.shared, **settings)
 
-    def shared(self, op: Aggregate, call: Call, *operands: Any) -> Operands:
+    def shared(self, op: Aggregate, call: Call, *operands: Any) -> Tensors:
         """The mask, what it adds up to if that is needed, and `common`."""
         *inputs, mask = operands
         x, weights, weight = inputs[0], None, None
@@ -51,11 +39,11 @@ class Terms(NamedTuple):
             weight = sum_along(weights, call.dims)
         else:
             weights = expand_to(as_gate(mask, x), x)
-        if call.whole is not None:
-            weight = cast(call.whole, x.dtype)
-        return weights, weight, self.common(op, *inputs)
+        if call.denominator is not None:
+            weight = cast(call.denominator, x.dtype)
+        return weights, weight, self.common(op, call, *inputs)
 
-    def value(self, op: Aggregate, call: Call, *operands: Any) -> tuple[Tensor, Operands]:
+    def value(self, op: Aggregate, call: Call, *operands: Any) -> tuple[Tensor, Tensors]:
         *inputs, mask = operands
         weights, weight, common = shared = self.shared(op, call, *operands)
         terms = self.term(op, *inputs, *common)
@@ -73,9 +61,9 @@ class Terms(NamedTuple):
             total = sum_along(terms.mul_(weights), call.dims)
             # Underflow costs each product up to a subnormal step, times its weight.
             margin = total.abs() / (weight + call.size(terms))
-            distrust_below(total, where_positive(weight, margin, 1.0))
+            nan_below(total, where_positive(weight, margin, 1.0))
             if op.mean:
-                distrust_below(total, weight.reciprocal())
+                nan_below(total, weight.reciprocal())
         if op.mean:
             total = gated(weight, total.div_(weight), getattr(op, "fill", 0.0))
         return total, shared
@@ -88,14 +76,14 @@ class Terms(NamedTuple):
             share = grad / weight if op.mean else grad
         elif op.mean:
             # A total that overflows would turn every share into a finite, wrong 0.
-            part = distrust_underflow(weights / weight, weights)
-            share = distrust_below(part.mul_(grad), weight.reciprocal())
+            part = nan_on_underflow(weights / weight, weights)
+            share = nan_below(part.mul_(grad), weight.reciprocal())
         else:
             share = grad * weights
         if share is not grad and not isinstance(op, _LINEAR):
             # A steep slope would bring a share that has underflowed back into range.
             weighted = mask is not None and mask.dtype is not torch.bool
-            distrust_underflow(share, grad.sign() * weights if weighted else grad)
+            nan_on_underflow(share, grad.sign() * weights if weighted else grad)
         result = self.term_gradient(op, wrt, share, *inputs, *common)
         if result is None:
             return None

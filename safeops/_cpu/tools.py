@@ -1,6 +1,8 @@
-"""Building blocks for shortcuts: few, vectorised CPU ops that may look at values."""
+"""Building blocks for shortcuts: few, vectorised CPU ops that may read values.
 
-from __future__ import annotations
+A gate is a mask in the form that is fastest to apply: floats, which keep an element where they are
+positive, or bools for a small tensor.
+"""
 
 import functools
 import math
@@ -10,11 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import compat
-from .._engine.call import Call
-from .._engine.definition import Operands, Operator
-from .._engine.dtypes import SMALLEST_NORMAL
-from .._engine.shortcuts import register
+from .._engine import Call, Operator, Tensors, compat
+from .._engine.backends.shortcuts import register
 from .._numerics.elementary import Series
 
 # Up to this many elements, one slow op beats two vectorised ones.
@@ -64,27 +63,15 @@ def as_weights(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def as_gate(mask: Tensor, x: Tensor) -> Tensor:
-    """A mask in the form that `where_positive` and `banned` apply fastest to x."""
+    """A mask in the form that `where_positive` and `mask_logits` apply fastest to x."""
     return mask if x.numel() <= _FEW else as_weights(mask, x.dtype)
 
 
-def banned(gate: Tensor, x: Tensor) -> Tensor:
-    """x, with -inf where a gate of 0s and 1s is shut."""
+def mask_logits(gate: Tensor, x: Tensor) -> Tensor:
+    """x, with -inf where a gate of 0s and 1s is 0."""
     if gate.dtype is torch.bool:
         return where_positive(gate, x, -math.inf)
     return where_positive(gate, x).sub_(gate.reciprocal().sub_(1))
-
-
-def distrust_below(result: Tensor, margin: Tensor, limit: float | None = None) -> Tensor:
-    """Hands the elements whose `margin` is below `limit` over to the definition.
-
-    The default limit is the smallest normal number, so a margin that is the magnitude of an
-    intermediate catches its underflow. Changes `result` in place.
-    """
-    limit = SMALLEST_NORMAL[margin.dtype] if limit is None else limit
-    if not lowest(margin) >= limit:
-        result.masked_fill_(margin < limit, math.nan)
-    return result
 
 
 def wide_exp_(wide: Tensor) -> Tensor:
@@ -98,40 +85,6 @@ def is_within(x: Tensor, low: float, high: float) -> bool:
     return least.item() >= low and most.item() <= high
 
 
-def distrust_underflow(result: Tensor, factor: Tensor, margin: int = 1) -> Tensor:
-    """NaN where `result` has lost digits, unless a `factor` of 0 makes it exact. In place."""
-    size, limit = result.abs(), SMALLEST_NORMAL[result.dtype] * margin
-    if lowest(size) >= limit:
-        return result
-    return distrust_below(result, size.sub_(factor.sign().abs_().sub_(1)), limit)
-
-
-def distrust_beyond(result: Tensor, x: Tensor, limit: float) -> Tensor:
-    """NaN where x is larger in size than `limit`. In place."""
-    if is_within(x, -limit, limit):
-        return result
-    return result.masked_fill_(x.abs() > limit, math.nan)
-
-
-def distrust_with(result: Tensor, witness: Tensor) -> Tensor:
-    """NaN where `witness` is not finite, by adding 0 times it. In place.
-
-    That keeps a NaN which an op would drop, and shows a divisor that overflowed, whose quotient
-    would be a finite and wrong 0.
-    """
-    return result.add_(witness, alpha=0)
-
-
-def or_nan(x: Tensor) -> Tensor:
-    """x with NaN for its infinities. In place."""
-    return distrust_with(x, x)
-
-
-def quotient(a: Tensor, b: Tensor) -> Tensor:
-    """`a / b`, and NaN where that underflows before a gradient meets it."""
-    return distrust_underflow(a / b, a)
-
-
 def horner(series: Series, x: Tensor) -> Tensor:
     """`series(x)` in half the calls."""
     *lower, second, last = series.terms[x.dtype]
@@ -141,8 +94,8 @@ def horner(series: Series, x: Tensor) -> Tensor:
     return result
 
 
-def if_small(x: Tensor, shared: Operands) -> Operands:
-    """For a value's `shared`, of which x is as large as any."""
+def if_small(x: Tensor, shared: Tensors) -> Tensors:
+    """`shared` if it is small enough to keep for backward. x is its largest tensor."""
     return shared if x.numel() <= _WORTH_KEEPING else ()
 
 

@@ -1,30 +1,18 @@
 """Shortcuts for norms and angles: sums of squares in the input's dtype, wherever those fit."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._engine import SMALLEST_NORMAL, Call, Operator
 from .._engine.arithmetic import sum_along
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.dtypes import SMALLEST_NORMAL
-from .._engine.shortcuts import Found, register
+from .._engine.backends.shortcuts import Found, register
 from .._ops.angles import AngleBetween, SafeCosineSimilarity
-from .._ops.norms import SafeNorm, SafeNormalize, SafeRms
-from .tools import (
-    distrust_below,
-    distrust_with,
-    if_small,
-    in_float32,
-    is_within,
-    lowest,
-    number,
-    or_nan,
-)
+from .._ops.norms import PNorm, SafeNorm, SafeNormalize, SafeRms
+from .guards import inf_to_nan, nan_below, nan_unless_finite
+from .tools import if_small, in_float32, is_within, lowest, number
 
 # Up to here `acos` magnifies the cosine's error by no more than 1.5.
 _WELL_CONDITIONED = 0.75
@@ -63,45 +51,45 @@ def share_of(grad: Tensor, divisor: Tensor) -> Tensor:
     return share
 
 
-def length(op: SafeNorm, call: Call, x: Tensor) -> tuple[Tensor | None]:
+def length(op: PNorm, call: Call, x: Tensor) -> tuple[Tensor | None]:
     if op.kind != "square":
         return (None,)
     size = squares(call, x).sqrt_()
     if size.numel() < _FEW_ROWS and in_float32(op, call) and call.dims and math.isnan(lowest(size)):
         wide = torch.linalg.vector_norm(x, dim=call.dims, keepdim=True, dtype=torch.float64)
-        narrow = distrust_below(or_nan(wide.float()), wide, SMALLEST_NORMAL[x.dtype])
+        narrow = nan_below(inf_to_nan(wide.float()), wide, SMALLEST_NORMAL[x.dtype])
         size = torch.where(size.isnan(), narrow, size)
     return (size,)
 
 
-def norm(op: SafeNorm, call: Call, x: Tensor, euclidean: Tensor | None) -> Tensor:
+def norm(op: PNorm, call: Call, x: Tensor, euclidean: Tensor | None) -> Tensor:
     if euclidean is not None:
         return zero_if_infinite(euclidean)
     return sum_along(x.abs(), call.dims) if op.kind == "sum" else call.amax(x.abs())
 
 
-def _norm(op: SafeNorm, call: Call, x: Tensor) -> Found:
+def _norm(op: PNorm, call: Call, x: Tensor) -> Found:
     (euclidean,) = shared = length(op, call, x)
     return norm(op, call, x, euclidean), () if euclidean is None else if_small(euclidean, shared)
 
 
-def norm_gradient(op: SafeNorm, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
+def norm_gradient(op: PNorm, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
     x, euclidean = operands
     if euclidean is not None:
         return x * share_of(grad, euclidean)
     size = x.abs()
     if op.kind == "sum":
         # `sign` drops a NaN.
-        return x.sign().mul_(distrust_with(grad.clone(), sum_along(size, call.dims)))
+        return x.sign().mul_(nan_unless_finite(grad.clone(), sum_along(size, call.dims)))
     tied = size.eq_(call.amax(size).clone())
     return x.sign().mul_(tied).mul_(grad / sum_along(tied, call.dims))
 
 
-def has_plain_power(op: SafeNorm, call: Call) -> bool:
+def has_plain_power(op: PNorm, call: Call) -> bool:
     return op.kind != "power"
 
 
-def is_euclidean(op: SafeNorm, call: Call) -> bool:
+def is_euclidean(op: PNorm, call: Call) -> bool:
     return op.kind == "square"
 
 
@@ -156,7 +144,7 @@ def _cosine_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands
     return torch.addcmul(other, own, dot / total, value=-1).mul_(share_of(grad, norms))
 
 
-def _bearings(op: Operator, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+def _cosines(op: Operator, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
     """`_products`, the cosine and, if many pairs are nearly parallel, `_across`."""
     dot, _, _, norms = products = _products(op, call, x, y)
     cosine = dot / norms
@@ -182,7 +170,7 @@ def _across(call: Call, x: Tensor, y: Tensor, *products: Tensor) -> tuple[Tensor
 
 
 def _angle(op: Operator, call: Call, x: Tensor, y: Tensor) -> Found:
-    shared = _bearings(op, call, x, y)
+    shared = _cosines(op, call, x, y)
     cosine, *across = shared[4:]
     if across:
         return across[2].atan2(cosine), if_small(across[0], shared)
@@ -202,4 +190,4 @@ def _angle_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands:
 
 
 register(SafeCosineSimilarity, _cosine, _cosine_gradient, _products)
-register(AngleBetween, _angle, _angle_gradient, _bearings)
+register(AngleBetween, _angle, _angle_gradient, _cosines)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .edge_cases import edge_cases, is_inexact
 from .report import AuditReport, Finding, Report
-from .torch_internals import flatten, flatten_with_paths, format_path, is_plain, unflatten
+from .rerun.dry_run import dry_run
+from .rerun.edge_cases import edge_cases, is_inexact
+from .torch_internals import eagerly, flatten, flatten_with_paths, format_path, is_plain, unflatten
 
 
 def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
@@ -49,7 +50,7 @@ def audit(fn: Callable[..., Any], *examples: Any) -> AuditReport:
     tried, refused = 0, []
     # Without Dynamo nothing is compiled, and importing it takes longer than the whole audit.
     uses_dynamo = "torch._dynamo" in sys.modules
-    eager = torch.compiler.set_stance("force_eager") if uses_dynamo else contextlib.nullcontext()
+    eager = eagerly() if uses_dynamo else contextlib.nullcontext()
     with eager, warnings.catch_warnings():
         for case, replacements in edge_cases(arguments.tensors):
             tried += 1
@@ -121,8 +122,6 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
 
 
 def _try(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Report:
-    from .dry_run import dry_run  # on first use, to keep `import safeops` cheap
-
     def run() -> list[Tensor]:
         # `fn` may change its arguments in place, which autograd forbids for a leaf.
         leaves, structure = flatten(arguments)

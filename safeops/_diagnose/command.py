@@ -1,21 +1,20 @@
 """Run an unchanged program under `safeops.detect`."""
 
 import argparse
+import atexit
+import contextlib
 import importlib.util
 import os
 import pkgutil
 import runpy
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from .detect import detecting
-from .guard import NonFiniteError
-
-_NOTHING_CHECKED = (
-    "safeops: nothing was checked, since this process ran no backward pass and no optimizer step. "
-    "A process that it starts needs its own safeops.detect()."
-)
+# Neither of these imports torch, which reads environment variables that the program may yet set.
+from .loop.patches import AfterImport
+from .loop.run import Log, Settings, file_to_write
 
 
 def _step(text: str) -> int | None:
@@ -29,17 +28,19 @@ def _step(text: str) -> int | None:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m safeops",
-        usage="%(prog)s [-h] [--trace-from N] (script.py | -m module) [args ...]",
+        usage="%(prog)s [-h] [--skip] [--save PATH] [--no-verify] [--trace-from N] "
+        "(script.py | -m module) [args ...]",
         description="Run a training program, stop it at its first NaN or inf, and print the cause.",
         allow_abbrev=False,
     )
+    parser.add_argument("--skip", action="store_true", help="drop a bad update, and train on")
+    parser.add_argument("--save", metavar="PATH", help="write the first step that fails to a file")
+    parser.add_argument("--no-verify", action="store_true", help="don't try the fix")
     parser.add_argument(
         "--trace-from",
         type=_step,
-        default=0,
         metavar="N",
-        help="only check the optimizer steps before N, which is nearly free, and trace from N on; "
-        "'none' never traces (default: 0)",
+        help="trace every operator from optimizer step N on, which is slow; a report says when",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="and its own arguments")
@@ -48,6 +49,10 @@ def _parse() -> argparse.Namespace:
         del options.program[0]
     if not options.program:
         parser.error("name a script, or a module with -m")
+    try:
+        options.save = None if options.save is None else file_to_write("--save", options.save)
+    except ValueError as error:
+        parser.error(str(error))
     return options
 
 
@@ -66,11 +71,21 @@ def _run(program: str, is_module: bool) -> None:
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
 
 
-def _can_import(module: str) -> bool:
+def _refuse_if_missing(program: str, is_module: bool) -> int:
+    """Python's own message and status."""
+    if is_module:
+        with contextlib.suppress(ModuleNotFoundError):
+            if importlib.util.find_spec(program):
+                return 0
+        _say(f"{sys.executable}: No module named {program}")
+        return 1
     try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:
-        return False
+        os.stat(program)
+    except OSError as error:
+        reason = f"[Errno {error.errno}] {error.strerror}"
+        _say(f"{sys.orig_argv[0]}: can't open file {os.path.abspath(program)!r}: {reason}")
+        return 2
+    return 0
 
 
 def _program_part(frames: TracebackType | None) -> TracebackType | None:
@@ -79,31 +94,58 @@ def _program_part(frames: TracebackType | None) -> TracebackType | None:
     return frames
 
 
+def _run_to_its_end(program: str, is_module: bool, threads: set[threading.Thread]) -> None:
+    try:
+        _run(program, is_module)
+    finally:
+        if any(not thread.daemon for thread in set(threading.enumerate()) - threads):
+            threading._shutdown()  # type: ignore[attr-defined]  # waits for them as Python would
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _say_summary(log: Log, process: int) -> None:
+    run = log.run
+    text = f"safeops: checked {run.updates} update{'s' * (run.updates != 1)}, skipped {run.skipped}"
+    if log.stopped_by:
+        text += f", and found a fault in step {log.stopped_by.step}"
+    elif log.is_unavailable:
+        text += "; it can't check a run with this torch"
+    elif log.captured_updates:
+        text += "; the updates inside CUDA graphs were not checked"
+    elif not run.updates and log.backward_passes:
+        text += f"; it saw no torch optimizer, and checked {log.backward_passes} backward passes"
+    elif not run.updates:
+        text += "; it saw no optimizer and no backward pass. A child process needs its own detect()"
+    if os.getpid() == process:  # and not a forked child
+        _say(text)
+
+
 def main() -> int:
     options = _parse()
-    program = options.program[0]
-    if not options.is_module:
-        try:
-            os.stat(program)
-        except OSError as error:
-            reason = f"[Errno {error.errno}] {error.strerror}"
-            path = os.path.abspath(program)
-            print(f"{sys.orig_argv[0]}: can't open file {path!r}: {reason}", file=sys.stderr)
-            return 2
-    elif not _can_import(program):
-        print(f"{sys.executable}: No module named {program}", file=sys.stderr)
-        return 1
     sys.argv = options.program
+    program, log, block = options.program[0], Log(_say), contextlib.ExitStack()
+
+    def start() -> None:
+        from .detect import detecting
+
+        settings = Settings(options.trace_from, options.skip, not options.no_verify, options.save)
+        block.enter_context(detecting(log, settings))
+
     try:
-        with detecting(options.trace_from) as detector:
-            _run(program, options.is_module)
-    except NonFiniteError as error:
-        print(f"safeops: {error.report}", file=sys.stderr)
-        return 1
+        with block, contextlib.closing(AfterImport(("torch", "safeops"), start)):
+            if status := _refuse_if_missing(program, options.is_module):
+                return status
+            atexit.register(_say_summary, log, os.getpid())  # first, so that it runs last
+            _run_to_its_end(program, options.is_module, set(threading.enumerate()))
+    except SystemExit:
+        if not log.stopped_by:
+            raise
     except Exception as error:
-        frames = _program_part(error.__traceback__)
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        if log.stopped_by is None or getattr(error, "report", None) is not log.stopped_by:
+            frames = _program_part(error.__traceback__)
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
-    if not detector.has_checked:
-        print(_NOTHING_CHECKED, file=sys.stderr)
-    return 0
+    return 1 if log.stopped_by else 0

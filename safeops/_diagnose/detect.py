@@ -1,30 +1,47 @@
 """Find the cause of a NaN or inf in any training loop."""
 
+from __future__ import annotations
+
 import contextlib
-import importlib
+import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from .._engine import check
-from .guard import NonFiniteError
+from . import what_torch_lacks
+from .loop.run import Log, Run, Settings, file_to_write
+from .report import NonFiniteError
 
-if TYPE_CHECKING:
-    from .detector import Detector
 
-
-def detect(trace_from: int | None = 0) -> contextlib.AbstractContextManager[None]:
+def detect(
+    trace_from: int | None = None,
+    *,
+    on_fault: Literal["raise", "skip"] = "raise",
+    verify: bool = True,
+    save: str | os.PathLike[str] | None = None,
+) -> contextlib.AbstractContextManager[Run]:
     """Stop a training loop at its first NaN or inf, and say what caused it.
 
-    Put it around your own loop or a framework's. It raises when a NaN or inf reaches a loss, a
-    gradient that an optimizer is about to use, or a parameter, and before the update wherever it
-    can know by then. An overflow that a `GradScaler` skips is no fault. With several processes,
-    all ranks raise at the same update. `python -m safeops train.py` runs a whole program under it.
+    Put it around your own loop or a framework's, and leave it on: a healthy step is only noted and
+    checked, and its results stay the same to the bit. When a NaN or inf reaches a loss or a
+    gradient, or is computed into a parameter, a buffer or an optimizer's state, that step is run
+    again under a tracer to find the line. An overflow that a `GradScaler` skips is no fault. With
+    several processes, all ranks stop or skip at the same update. `python -m safeops train.py` runs
+    a whole program under it.
 
     Args:
-        trace_from: The optimizer step, counted from 0, from which every operator is traced, so
-            that the report names the line. Earlier steps are only checked, which costs almost
-            nothing, and their report says which `trace_from` will find the line. `None` never
-            traces.
+        trace_from: The optimizer step, counted from 0, from which every operator is traced as it
+            runs. That is slow, and needed only when a report asks for it.
+        on_fault: `"raise"` stops before the update, wherever the fault is known by then. `"skip"`
+            logs the report, drops that update and puts the buffers back. It raises after 20 skips
+            in a row, and where dropping the update would not undo the fault.
+        verify: Tries the advice before giving it, as in `explain`.
+        save: A file for the first step that fails: its inputs, weights and random state.
+
+    Returns:
+        A context manager. It yields an object with `reports`, one for each line at fault,
+        `updates`, the number of optimizer steps that were checked, and `skipped`, how many of
+        those were dropped. Each report is also logged once, to the logger `"safeops"`.
 
     Raises:
         NonFiniteError: With the cause in its `report`, as `explain` gives it, and the `step`.
@@ -47,42 +64,44 @@ def detect(trace_from: int | None = 0) -> contextlib.AbstractContextManager[None
         raise ValueError(
             f"detect: trace_from must be at least 0, got {trace_from}. Pass None never to trace."
         )
-    return _without_result(trace_from)
+    if on_fault not in ("raise", "skip"):
+        raise ValueError(f"detect: on_fault must be 'raise' or 'skip', got {on_fault!r}.")
+    verify = check.flag("detect", "verify", verify)
+    if not isinstance(save, str | os.PathLike | None):
+        raise TypeError(
+            f"detect: save must be a path, got {type(save).__name__}. Write save='fault.pt'."
+        )
+    path = None if save is None else file_to_write("detect: save", save)
+    return detecting(Log(), Settings(trace_from, on_fault == "skip", verify, path))
 
 
 @contextlib.contextmanager
-def _without_result(trace_from: int | None) -> Iterator[None]:
-    with detecting(trace_from):
-        yield
+def detecting(log: Log, settings: Settings) -> Iterator[Run]:
+    if reason := what_torch_lacks():
+        log.say(f"safeops: this run is not checked: {reason}.")
+        log.is_unavailable = True
+        yield log.run
+        return
+    from .loop import hooks
+    from .loop.boundaries import BOUNDARIES
+    from .loop.detector import Detector
 
-
-@contextlib.contextmanager
-def detecting(trace_from: int | None) -> Iterator["Detector"]:
-    from .detector import Detector  # on first use, to keep `import safeops` cheap
-    from .hooks import listening
-
-    # Every optimizer imports it, and the hooks must be hidden from it before then.
-    importlib.import_module("torch._dynamo")
-    detector = Detector(trace_from)
-    with listening(detector), contextlib.closing(detector):
-        detector.resume()
+    detector, outer = Detector(log, settings), hooks.current()
+    with hooks.listening(detector), BOUNDARIES:
         try:
-            yield detector
+            with detector.watching():
+                yield log.run
         except NonFiniteError:
             raise
         except Exception as error:
-            detector.suspend()
-            if note := detector.note_on(error):
-                error.add_note(note)
+            detector.add_note(error)
             raise
         except SystemExit as stop:
             if not stop.code:
-                _raise_last(detector)
+                detector.finish()
             raise
-        _raise_last(detector)
-
-
-def _raise_last(detector: "Detector") -> None:
-    detector.suspend()
-    if report := detector.last_report():
-        raise NonFiniteError(report) from None
+        finally:
+            if isinstance(outer, Detector):  # so that the command doesn't say that it saw none
+                outer.log.run.updates += log.run.updates
+                outer.log.run.skipped += log.run.skipped
+        detector.finish()

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from .._engine import check
 from .report import Report
+from .rerun.dry_run import dry_run
+from .rerun.verify import verified_report
+from .torch_internals import eagerly
 
 
 def explain(step: Callable[[], Tensor], *, verify: bool = False) -> Report:
@@ -40,21 +42,15 @@ def explain(step: Callable[[], Tensor], *, verify: bool = False) -> Report:
         True
     """
     check_step("explain", step)
-    return explain_with_limit(step, math.inf, check.flag("explain", "verify", verify))
-
-
-def explain_with_limit(step: Callable[[], Tensor], limit: float, verify: bool) -> Report:
-    """`explain`, where a gradient above `limit` in magnitude is a fault too."""
-    from .dry_run import dry_run  # on first use, to keep `import safeops` cheap
-    from .verify import verified_report
+    verify = check.flag("explain", "verify", verify)
 
     def run() -> list[Tensor]:
         return [checked_loss("explain", step())]
 
-    with torch.compiler.set_stance("force_eager"):
-        outcome = dry_run(run, "the loss", limit)
+    with eagerly():
+        outcome = dry_run(run, "the loss")
         if verify and outcome.diagnosis:
-            return outcome.deliver(verified_report(outcome.diagnosis, run, limit))
+            return outcome.deliver(verified_report(outcome.diagnosis, run, math.inf))
         return outcome.report()
 
 

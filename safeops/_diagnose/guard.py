@@ -1,36 +1,26 @@
 """Stop a training run at the step that would damage the weights."""
 
+import dataclasses
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-import torch
 from torch import Tensor
 
 from .._engine import check
-from .callsite import find_callsite
-from .explain import check_step, checked_loss, explain_with_limit
-from .hooks import recording_backward
-from .leaves import Leaves
-from .report import Report
-from .state import RandomState
-from .torch_internals import norms
-from .values import float_parts, has_bad_elements, readable, summed
+from .explain import check_step, checked_loss
+from .loop.hooks import current, observing_backward
+from .loop.leaves import Leaves
+from .loop.replay import replay, unexplained
+from .loop.sizes import SUSPECT, gradients_of, read, square_limit, total_norm
+from .report import NonFiniteError, Report
+from .rerun.state import RandomState
+from .torch_internals import is_capturing, unobserved
+from .trace.callsite import find_callsite
+from .trace.refusals import is_refusal
+from .values import any_bad
 
 Aux = TypeVar("Aux")
-
-
-class NonFiniteError(FloatingPointError):
-    """Raised by `detect` and `guard` when a loss, a gradient or a parameter is not finite.
-
-    Attributes:
-        report: The cause, as `explain` reports it.
-    """
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
 
 
 @overload
@@ -74,13 +64,9 @@ def guard(step: Callable[[], Any], *, has_aux: bool = False, verify: bool = Fals
     has_aux, verify = check.flag("guard", "has_aux", has_aux), check.flag("guard", "verify", verify)
     random_state = RandomState()
 
-    def replay(limit: float) -> Report:
-        after_step = RandomState()
+    def again() -> list[Tensor]:
         random_state.restore()
-        try:
-            return explain_with_limit(lambda: _loss_in(step(), has_aux), limit, verify)
-        finally:
-            after_step.restore()
+        return [_loss_in(step(), has_aux)]
 
     inner_losses: list[Tensor] = []
     searches: list[Leaves] = []
@@ -90,10 +76,10 @@ def guard(step: Callable[[], Any], *, has_aux: bool = False, verify: bool = Fals
         searches.append(Leaves(roots))
 
     try:
-        with recording_backward(record):
+        with observing_backward(record):
             result = step()
     except Exception as error:
-        _add_cause(error, replay)
+        _add_cause(error, again, verify)
         raise
     loss = _loss_in(result, has_aux)
     if not loss.requires_grad:
@@ -103,20 +89,18 @@ def guard(step: Callable[[], Any], *, has_aux: bool = False, verify: bool = Fals
         )
     searches.append(Leaves([loss]))
     loss.backward()
-    gradients = {id(g): g for leaves in searches for g in leaves.gradients()}.values()
+    gradients = gradients_of({id(leaf): leaf for leaves in searches for leaf in leaves}.values())
     if not gradients:
         raise RuntimeError(
             "guard: backward left no gradient to check, as happens with FSDP or with an optimizer "
             "that runs in a hook. Call backward() yourself, and use safeops.explain on a bad step."
         )
-    with torch.no_grad():
-        limit = _exceeded_limit(
-            float_parts([loss, *inner_losses]), float_parts(map(summed, gradients))
-        )
+    with unobserved():
+        limit = None if is_capturing() else _exceeded_limit([loss, *inner_losses], gradients)
     if limit is None:
         return result
-    report = replay(limit)
-    raise NonFiniteError(_not_reproduced(loss, limit) if report.ok else report)
+    current().guard_has_raised()
+    raise NonFiniteError(_report(again, loss, limit, verify))
 
 
 def _loss_in(result: Any, has_aux: bool) -> Tensor:
@@ -134,60 +118,36 @@ def _loss_in(result: Any, has_aux: bool) -> Tensor:
     return checked_loss("guard", result[0] if has_aux else result)
 
 
-def _add_cause(error: Exception, replay: Callable[[float], Report]) -> None:
-    """If torch refused a value, copy the report that a replay puts on the same error."""
-    from .refusals import is_refusal  # on first use, to keep `import safeops` cheap
-
-    if is_refusal(error):
-        try:
-            replay(math.inf)
-        except type(error) as again:
-            for note in getattr(again, "__notes__", []):
-                error.add_note(note)
-
-
-def _square_limit(dtype: torch.dtype) -> float:
-    return math.sqrt(torch.finfo(dtype).max)
-
-
-def _exceeded_limit(loss: list[Tensor], gradients: list[Tensor]) -> float | None:
+def _exceeded_limit(losses: list[Tensor], gradients: list[Tensor]) -> float | None:
     """None if all is well; inf for a NaN or inf; else the bound that a gradient is above."""
-    if any(has_bad_elements(part) for part in loss):
-        return math.inf
-    groups: defaultdict[Any, list[Tensor]] = defaultdict(list)
-    for gradient in gradients:
-        groups[gradient.device, gradient.dtype].append(gradient)
-    # No element is above its tensor's norm, so one number clears a whole group.
-    suspects = [
-        gradient
-        for (_, dtype), group in groups.items()
-        if not torch.stack(norms([*map(readable, group)])).max().item() < _square_limit(dtype) / 2
-        for gradient in group
-    ]
-    if any(has_bad_elements(gradient) for gradient in suspects):
-        return math.inf
-    too_large = (g for g in suspects if has_bad_elements(g, _square_limit(g.dtype)))
-    return min((_square_limit(gradient.dtype) for gradient in too_large), default=None)
+    loss, norm = read([total_norm(losses), total_norm(gradients)])
+    # No element is above the norm, and float16's squares are the first to overflow.
+    has_halves = any(gradient.itemsize <= 2 for gradient in gradients)
+    if math.isfinite(loss) and norm < (200 if has_halves else SUSPECT):
+        return None
+    return math.inf if any_bad([*losses, *gradients]) else square_limit(gradients)
 
 
-def _not_reproduced(loss: Tensor, limit: float) -> Report:
+def _add_cause(error: Exception, again: Callable[[], list[Tensor]], verify: bool) -> None:
+    """If torch refused a value, say where a replay finds it made."""
+    if is_refusal(error) and (found := (replayed := replay(again)).outcome.diagnosis):
+        error.add_note(f"safeops: {replayed.verified(found) if verify else found.report()}")
+
+
+def _report(again: Callable[[], list[Tensor]], loss: Tensor, limit: float, verify: bool) -> Report:
+    replayed = replay(again, limit=limit)
+    if found := replayed.outcome.diagnosis:
+        return replayed.verified(found) if verify else found.report()
     in_loss = not math.isfinite(loss.item())
     what = "the loss" if in_loss else "a gradient" if limit == math.inf else "a gradient's square"
     suggestion = "make sure that step is repeatable, and try safeops.explain on it"
     if not in_loss:
         suggestion = f"clear old gradients with torch.optim.Optimizer.zero_grad; {suggestion}"
     file, line, _ = find_callsite()
-    return Report(
-        ok=False,
-        phase="forward" if in_loss else "backward",
-        file=file,
-        line=line,
-        suggestion=suggestion,
-        _text=(
-            f"{what} is not finite, but a replay of the step was fine\n"
-            f"  at {file}:{line}\n"
-            "  the fault may lie in accumulated gradients, on another rank or in compiled code,\n"
-            "  or step may draw a new batch or use a generator of its own\n"
-            f"  fix: {suggestion}"
-        ),
+    obstacle = (
+        f"{replayed.obstacle()}. The fault may lie in accumulated gradients, on another rank or in "
+        "compiled code, or step may draw a new batch or use a generator of its own"
     )
+    phase = "forward" if in_loss else "backward"
+    report = unexplained(f"{what} is not finite, at {file}:{line}", phase, obstacle, suggestion)
+    return dataclasses.replace(report, file=file, line=line)

@@ -52,3 +52,15 @@ class AuditReport:
 
     def __repr__(self) -> str:
         return "\n\n".join([self._summary, *map(repr, self.findings)])
+
+
+class NonFiniteError(FloatingPointError):
+    """Raised by `detect` and `guard` when a loss, a gradient or a parameter is not finite.
+
+    Attributes:
+        report: The cause, as `explain` reports it.
+    """
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

@@ -1,22 +1,33 @@
-"""Every private torch API that diagnosis needs."""
+"""Every private name of torch's that diagnosis needs.
+
+All are looked up on import, so that one that is gone is noticed before a run, and not within it.
+"""
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
+from types import CellType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch._C._dynamo import eval_frame
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
+MODULE_OVERRIDE = "_compiled_call_impl"  # if a module has this, `MODULE_ENTRY` calls it
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 OPTIMIZER_CALL = torch.optim.Optimizer.profile_hook_step(print).__code__
 # The name in `torch.autograd` of the function that every `backward` and `grad` goes through.
 ENGINE_ENTRY = "_engine_run_backward"
+# What a compiled function calls first and last.
+DYNAMO_MODULE, DYNAMO_SWITCH = "torch._dynamo.eval_frame", "_maybe_set_eval_frame"
 
 flatten = _pytree.tree_flatten
 flatten_with_paths = _pytree.tree_flatten_with_path
@@ -26,6 +37,58 @@ without_function_modes = torch._C.DisableTorchFunction
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 norms = torch._foreach_norm
+joined = torch._C._nn.flatten_dense_tensors
+with_function_modes = torch.overrides._enable_torch_function
+function_modes = _get_current_function_mode_stack
+has_function_modes = torch._C._is_torch_function_mode_enabled
+is_transforming = torch._C._are_functorch_transforms_active
+_pop_mode, _push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
+is_view = Tensor._is_view
+# Every `apply` ends in this class's. From torch 2.16 a Function's own is written in C.
+FunctionBase: Any = torch.autograd.Function
+if isinstance(vars(FunctionBase).get("apply"), classmethod):
+    FunctionBase = torch.autograd.function._SingleLevelFunction
+_higher_order: Any = torch._higher_order_ops.utils
+_without_dispatch_modes = torch._C._DisableTorchDispatch
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+_ModeKey = torch._C._TorchDispatchModeKey
+_dispatch_mode = torch._C._get_dispatch_mode
+_graph_task = torch._C._current_graph_task_id
+_count_modes = torch._C._len_torch_function_stack
+_default_device = torch._GLOBAL_DEVICE_CONTEXT
+_OpOverload = torch._ops.OpOverload
+_dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+_pop_dispatch_mode = _python_dispatch._pop_mode
+_push_dispatch_mode = _python_dispatch._push_mode
+_set_eval_frame = eval_frame.set_eval_frame
+_set_strategy = eval_frame.set_code_exec_strategy
+_is_transformed = _functorch.is_functorch_wrapped_tensor
+_is_legacy_batch = _functorch.is_legacy_batchedtensor
+_SKIP_FRAME = eval_frame._FrameExecStrategy(
+    eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+)
+# Owners and names of functions whose work no torch function mode can repeat call by call.
+REPLAYED_WHOLE = [
+    (torch._C.ScriptFunction, "__call__"),
+    (torch.nn.utils.stateless, "_functional_call"),
+]
+# And of functions that make many calls, of which a replay needs none.
+NOT_REPLAYED = [
+    (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),  # a batch counts as an input
+    (torch.distributions.Distribution, "__init__"),  # which only validates
+    (torch.distributions.Distribution, "_validate_sample"),
+    (torch.nn.utils.clip_grad, "_get_total_norm"),
+    (torch.nn.utils.clip_grad, "_clip_grads_with_norm_"),
+]
+# Those that are replaced, or read from objects, later on.
+for _owner, _name in [
+    *REPLAYED_WHOLE,
+    *NOT_REPLAYED,
+    (torch.autograd, ENGINE_ENTRY),
+    (_higher_order, "_set_compilation_env"),
+    *((Tensor, name) for name in ("_version", "_is_zerotensor", "_values")),
+]:
+    getattr(_owner, _name)
 
 # These update their running statistics, though their schemas don't say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
@@ -49,12 +112,46 @@ class DispatchMode(TorchDispatchMode):
         # The wrapper that this asks for imports Dynamo and slows down every operator.
         return False
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would refuse to compile under it, even for `eagerly`'s exception
+
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+def eagerly() -> Iterator[None]:
+    """Switches `torch.compile` off, except where a higher-order operator calls it.
+
+    `torch.cond` and its like need it to find the tensors that their functions close over.
+    """
+    original = _higher_order._set_compilation_env
+
+    @contextlib.contextmanager
+    def compiling() -> Iterator[None]:
+        with torch.compiler.set_stance("default"), original():
+            yield
+
+    _higher_order._set_compilation_env = compiling
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        _higher_order._set_compilation_env = original
+
+
+class unobserved:
     """Hides diagnosis's own arithmetic from every mode, and from autograd."""
-    with without_function_modes(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
+
+    def __enter__(self) -> None:
+        self._guards = without_function_modes(), _without_dispatch_modes()
+        for guard in self._guards:
+            guard.__enter__()
+        self._has_grad = torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
+
+    def __exit__(self, *exception: object) -> None:
+        torch.set_grad_enabled(self._has_grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def revive_dispatch_modes() -> None:
@@ -62,49 +159,114 @@ def revive_dispatch_modes() -> None:
 
     That switches off a mode that was entered meanwhile, until the stack is next rebuilt.
     """
-    if not torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.Python):
+    if not _is_key_included(torch.DispatchKey.Python):
         with beneath_other_modes():
             pass
 
 
 def has_no_values() -> bool:
-    """Whether operators only work out shapes, as they do while a DTensor plans its sharding."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    """Whether operators only work out shapes or a graph, as for a DTensor or `flex_attention`."""
+    return _dispatch_mode(_ModeKey.FAKE) is not None or _dispatch_mode(_ModeKey.PROXY) is not None
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def runs_plainly() -> bool:
+    """Whether operators run on values here and now, and not in a transform or into a graph."""
+    is_traced = is_transforming() or torch.jit.is_tracing()
+    return not (is_traced or has_no_values() or is_capturing())
 
 
 def is_in_backward() -> bool:
     """Unlike `running_node`, this includes the callbacks at the end of the pass."""
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
-def is_active(mode: TorchFunctionMode) -> bool:
-    return mode in _get_current_function_mode_stack()
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """Take a mode off this thread's stack, wherever it lies."""
+    if _count_modes() and (top := _pop_mode()) is not mode:
+        remove_mode(mode)
+        _push_mode(top)
+
+
+def insert_mode(mode: TorchFunctionMode) -> None:
+    """Put a mode beneath those whose `with` blocks may end before it is removed."""
+    if not _count_modes():
+        _push_mode(mode)
+    elif (top := _pop_mode()) is getattr(_default_device, "device_context", None):
+        _push_mode(top)  # that of `set_default_device`, which must stay at the bottom
+        _push_mode(mode)
+    else:
+        insert_mode(mode)
+        _push_mode(top)
+
+
+def never_compile(*functions: Any) -> None:
+    """Dynamo may inline these, and compile what they call, but makes no graph of their own."""
+    for function in functions:
+        _set_strategy(function.__code__, _SKIP_FRAME)
+
+
+def outside_dynamo(handler: Callable[..., Any], original: Callable[..., Any]) -> Any:
+    """A function that calls `handler(original, ...)`, of which only `original` may be compiled."""
+
+    def outside(*args: Any, **kwargs: Any) -> Any:
+        callback = _set_eval_frame(None)
+
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            _set_eval_frame(callback)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                _set_eval_frame(None)
+
+        try:
+            return handler(inside, *args, **kwargs)
+        finally:
+            _set_eval_frame(callback)
+
+    never_compile(outside)
+    outside._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return outside
+
+
+def compiled_call(frame: FrameType) -> tuple[Any, Any, dict[str, Any]] | None:
+    """The function and its arguments, if this is the frame of a compiled function that begins."""
+    if frame.f_code.co_name == "compile_wrapper" and "cleanups" in (names := frame.f_locals):
+        return None if "call_succeeded" in names else (names["fn"], names["args"], names["kwargs"])
+    return None
+
+
+def step_cells(kind: type) -> list[CellType]:
+    """For each `step` of an optimizer's class, the cell from which it calls the step proper."""
+    steps = (vars(base).get("step") for base in kind.__mro__)
+    hooked = (inspect.unwrap(step, stop=_runs_hooks) for step in steps if step)
+    cell = OPTIMIZER_CALL.co_freevars.index("func")
+    return [step.__closure__[cell] for step in hooked if _runs_hooks(step)]
+
+
+def _runs_hooks(step: object) -> bool:
+    return getattr(step, "__code__", None) is OPTIMIZER_CALL
 
 
 @contextlib.contextmanager
-def beneath_other_modes(*own: object) -> Iterator[None]:
-    """Lifts off the modes above `own`, which can then be entered or left out of turn.
+def beneath_other_modes(own: object = None) -> Iterator[None]:
+    """Lifts off the dispatch modes above `own`, which can then be entered or left out of turn.
 
     Tracing starts and stops in a hook, while the user's `with` blocks are open.
     """
-    from torch.utils._device import DeviceContext  # `import torch` doesn't load it
-
-    functions, dispatches = [], []
-    for mode in reversed(_get_current_function_mode_stack()):
-        if mode in own or isinstance(mode, DeviceContext):  # which must stay at the bottom
+    lifted = []
+    for mode in reversed(_dispatch_modes()):
+        if mode is own or mode.is_infra_mode():
             break
-        functions.append(torch.overrides._pop_mode())
-    for mode in reversed(_python_dispatch._get_current_dispatch_mode_stack()):
-        if mode in own or mode.is_infra_mode():
-            break
-        dispatches.append(_python_dispatch._pop_mode())
+        lifted.append(_pop_dispatch_mode())
     try:
         yield
     finally:
-        for mode in reversed(functions):
-            torch.overrides._push_mode(mode)
-        for mode in reversed(dispatches):
-            _python_dispatch._push_mode(mode)
+        for mode in reversed(lifted):
+            _push_dispatch_mode(mode)
 
 
 def _is_reduction(name: str, tags: Any) -> bool:
@@ -128,7 +290,7 @@ class Schema(NamedTuple):
 
 @functools.cache
 def schema_of(operator: Any) -> Schema:
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, _OpOverload):
         return Schema(operator.name(), can_rerun=False)
     name, tags = operator.overloadpacket.__name__, operator.tags
     writes = tuple(
@@ -152,6 +314,10 @@ def schema_of(operator: Any) -> Schema:
     )
 
 
+def _is_wrapped(tensor: Tensor) -> bool:
+    return _is_transformed(tensor) or _is_legacy_batch(tensor)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the values of `tensor` lie in its own storage, where its strides say."""
     return not (
@@ -160,7 +326,7 @@ def is_plain(tensor: Tensor) -> bool:
         or tensor.is_nested
         or tensor.is_meta
         or tensor._is_zerotensor()
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or _is_wrapped(tensor)
     )
 
 
@@ -192,12 +358,56 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def node_number(node: Node) -> int:
+def storage_of(tensor: Tensor) -> tuple[int, int]:
+    """A key that all views of a tensor share, and the bytes that it keeps alive."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided and not _is_wrapped(tensor):
+        return (storage := tensor.untyped_storage())._cdata, storage.nbytes()
+    storages = [part.untyped_storage() for part in strided_parts(tensor)]
+    return storages[0]._cdata if storages else id(tensor), sum([s.nbytes() for s in storages])
+
+
+def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
+# A module has none of these three until it has called `Module.__init__`.
+def own_buffers(module: Any) -> dict[str, Tensor | None]:
+    return getattr(module, "_buffers", {})
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return getattr(module, "_parameters", {})
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return getattr(module, "_modules", {})
+
+
+def is_built(module: object) -> bool:
+    """Whether this is a module that can be asked for its parts."""
+    # `isinstance` would wake up the lazy modules and proxies among a framework's variables.
+    return issubclass(type(module), torch.nn.Module) and "_modules" in vars(module)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return own_modules(module).get("_orig_mod", module)
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Whether a part of it is under either kind of FSDP."""
+    kinds = {kind.__name__ for part in model.modules() for kind in type(part).__mro__}
+    return not kinds.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
+
+
+def reshard(model: torch.nn.Module) -> None:
+    for part in model.modules():
+        if any(kind.__name__ == "FSDPModule" for kind in type(part).__mro__):
+            part.reshard()  # type: ignore[operator]
+
+
+def module_call(module: Any) -> Callable[..., Any]:
+    """What calling a module runs, with its hooks."""
+    return module._call_impl
 
 
 def engine_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, bool]:
@@ -209,6 +419,9 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def collective_device() -> torch.device:
-    """A device on which the default process group can communicate."""
-    return torch.device(torch.distributed.distributed_c10d._get_object_coll_device())
+def collective_device(own: torch.device) -> torch.device:
+    """Where the default process group can communicate, for a rank with tensors on `own`."""
+    kind = torch.device(torch.distributed.distributed_c10d._get_object_coll_device()).type
+    if kind == "cpu" or kind == own.type:
+        return own if kind == own.type else torch.device(kind)
+    return torch.device(kind, torch.get_device_module(kind).current_device())

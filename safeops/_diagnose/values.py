@@ -121,6 +121,17 @@ def magnitude(tensor: Tensor) -> float:
     return max(-lowest.item(), highest.item())
 
 
+def signed_peak(tensors: Iterable[Tensor]) -> float:
+    """The finite element that is furthest from 0."""
+    ends = [0.0]
+    for part in map(readable, float_parts(tensors)):
+        own = [end.item() for end in torch.aminmax(part)]
+        if not all(map(math.isfinite, own)):
+            own = [end.item() for end in torch.aminmax(part.nan_to_num(0.0, 0.0, 0.0))]
+        ends += own
+    return max(ends, key=abs)
+
+
 def bad_elements(tensor: Tensor, limit: float = math.inf) -> Tensor:
     """A mask of the elements that are NaN, infinite, or beyond `limit` in magnitude."""
     return (readable(tensor).abs() <= min(limit, torch.finfo(tensor.dtype).max)).logical_not_()
@@ -136,6 +147,10 @@ def has_bad_elements(tensor: Tensor, limit: float = math.inf) -> bool:
 
 def any_bad(tensors: Iterable[Tensor]) -> bool:
     return any(map(has_bad_elements, float_parts(tensors)))
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return any(bool(readable(part).isnan().any()) for part in float_parts([tensor]))
 
 
 def first_index(mask: Tensor) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from .._engine import check, observers
-from .callsite import find_callsite
+from .trace.callsite import find_callsite
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,4 @@
-"""Building blocks for formulas: right on every path, and differentiable to any order."""
-
-from __future__ import annotations
+"""Building blocks for formulas: right eagerly and compiled, and differentiable to any order."""
 
 import functools
 import itertools
@@ -11,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .compat import detach
-from .dtypes import LARGEST, has_headroom
+from .compat import detach, may_run_backward
+from .dtypes import LARGEST
 
 # No sum of fewer than 2**64 finite terms overflows once they are scaled by this.
 SUM_SCALE = 2.0**-64
@@ -39,6 +37,11 @@ def either(first: Tensor | None, second: Tensor) -> Tensor:
     return second if first is None else first | second
 
 
+def one_if_zero(x: Tensor) -> Tensor:
+    """x with 1 in place of 0: a divisor for results that are unused or 0 there."""
+    return torch.where(x == 0, 1, x)
+
+
 def broadcast_shape(*shapes: Sequence[int]) -> list[int]:
     """For shapes that are known to fit. `torch.broadcast_shapes` imports SymPy."""
     columns = itertools.zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1)
@@ -61,26 +64,25 @@ def saturate(x: Tensor, unless: Tensor, dtype: torch.dtype | None = None) -> Ten
     return torch.where(unless, x, clamp_finite(x, dtype))
 
 
-def freeze(x: Tensor, where: Tensor) -> Tensor:
+def detach_where(x: Tensor, where: Tensor) -> Tensor:
     """x, but no derivative comes back to it, not even NaN, where `where` holds."""
-    return torch.where(where, detach(x), x) if torch.is_grad_enabled() else x
+    if not may_run_backward():
+        return x
+    if not torch.jit.is_tracing():
+        return torch.where(where, detach(x), x)
+    # Once TorchScript has optimised a graph, its `where` multiplies a gradient by 0 to stop it.
+    x, where = torch.broadcast_tensors(x, where)
+    return torch.where(where, detach(x), x.masked_fill(where, 0))
+
+
+def differentiated_as(value: Tensor, formula: Callable[[], Tensor]) -> Tensor:
+    """`value`, with the derivatives of another formula, which runs only if they may be needed."""
+    if not may_run_backward():
+        return value
+    other = formula()
+    return detach(value) - torch.where(is_finite(other), detach(other) - other, 0)
 
 
 def sum_along(x: Tensor, dims: Sequence[int]) -> Tensor:
     """With the axes kept. To torch, no `dims` would mean all."""
     return x.sum(tuple(dims), keepdim=True) if dims else x
-
-
-def divided_sum(add_up: Callable[[float], Tensor], divisor: Tensor | None, like: Tensor) -> Tensor:
-    """`add_up(1) / divisor`, infinite only if a term is.
-
-    `add_up(scale)` sums terms times `scale` in the widest float. Where that is no wider than
-    `like`, a sum that overflows is taken again at a smaller scale.
-    """
-    total = add_up(1.0)
-    result = total if divisor is None else total / divisor
-    if has_headroom(like):
-        return result
-    small = add_up(SUM_SCALE)
-    rescaled = (small if divisor is None else small / divisor) / SUM_SCALE
-    return torch.where(is_finite(total), result, saturate(rescaled, unless=is_infinite(small)))

@@ -1,7 +1,5 @@
 """Argument checks. Each names the function, the argument, what it got and the fix."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import operator
@@ -187,13 +185,13 @@ def _weights(function: str, value: Tensor, allowed: bool) -> Tensor:
             f"{function}: mask must be bool or integer, got {value.dtype}. {MASK_CONVERSIONS}"
         )
     value = value.detach()
-    if can_look_at(value) and (lowest := value.min().item()) < 0:
+    if can_read(value) and (lowest := value.min().item()) < 0:
         raise ValueError(f"{function}: {NEGATIVE_WEIGHTS}, got {lowest:g}. {MASK_CONVERSIONS}")
     return value
 
 
-def can_look_at(value: Tensor) -> bool:
-    """Whether the tensor has values that can be read without a wait or a graph break."""
+def can_read(value: Tensor) -> bool:
+    """Whether the tensor has values that can be read without a device sync or a graph break."""
     if torch.compiler.is_dynamo_compiling():
         return False
     return value.is_cpu and compat.are_ordinary((value,)) and value.numel() > 0

@@ -1,13 +1,11 @@
-"""Sums and maxima across the ranks of a process group."""
-
-from __future__ import annotations
+"""A differentiable sum across the ranks of a process group."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import compat
+from . import compat, private
 
 
 class SumAcross(torch.autograd.Function):
@@ -15,7 +13,7 @@ class SumAcross(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, group: str) -> Tensor:
-        return compat.all_reduce(x, "sum", group)
+        return private.all_reduce(x, "sum", group)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
@@ -36,9 +34,4 @@ class SumAcross(torch.autograd.Function):
 
 
 def sum_across(x: Tensor, group: str) -> Tensor:
-    result: Tensor = SumAcross.apply(x, group)
-    return result
-
-
-def max_across(x: Tensor, group: str) -> Tensor:
-    return compat.all_reduce(x, "max", group)
+    return SumAcross.apply(x, group)

@@ -1,14 +1,18 @@
-"""The way into the engine."""
+"""The way into the engine: `public` marks an operator's function, which ends by calling `run`."""
 
-from __future__ import annotations
-
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from . import check, function, jagged, promotion
 from .definition import Elementwise, Operator
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def run(
@@ -28,7 +32,7 @@ def run(
     if torch.compiler.is_dynamo_compiling():
         from . import traced
 
-        options = tuple([getattr(op, name) for name in getattr(op, "__match_args__", ())])
+        options = tuple([getattr(op, name) for name in op.option_names])
         return traced.run(type(op).__name__, options, operands, dims, keepdim, group, segments)
     return function.apply(*promotion.prepare(op, operands, dims, keepdim, group, segments))
 
@@ -45,7 +49,7 @@ def run_masked(
 ) -> Tensor:
     """Checks the arguments that every masked operator takes, and runs one."""
     check.tensor(op.name, "input", input)
-    result: Tensor = run(
+    return run(
         op,
         input,
         check.mask(op.name, mask, input.shape, weights=weights),
@@ -53,4 +57,33 @@ def run_masked(
         keepdim=check.flag(op.name, "keepdim", keepdim),
         group=check.group(op.name, group),
     )
-    return result
+
+
+def public(wrapped: Function) -> Function:
+    """Refuses an epsilon with the reason, and makes the function one node of a `torch.fx` graph."""
+
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        if kwargs and ("eps" in kwargs or "epsilon" in kwargs):
+            raise TypeError(
+                f"{wrapped.__name__}: there is no eps. The result is exact inside the domain and "
+                "finite at its edges without one. If your epsilon only patches a singular point, "
+                "drop it. If it is a floor on what counts as signal, keep it in your own line; "
+                "some operators have min_std, min_abs or max_slope for that. If the weights were "
+                "trained with it, as with RMSNorm, keep torch's call."
+            )
+        if torch.compiler.is_dynamo_compiling():
+            return wrapped(*args, **kwargs)
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(argument, Proxy):
+                return argument.tracer.create_proxy("call_function", operator, args, kwargs)
+        if not torch.jit.is_tracing():
+            return wrapped(*args, **kwargs)
+        with warnings.catch_warnings():
+            # Shapes are compared only to check a call, so the trace holds at other sizes.
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            return wrapped(*args, **kwargs)
+
+    # Dynamo counts its compilations by code object, and gives up after eight.
+    operator.__code__ = operator.__code__.replace(co_name=wrapped.__name__)
+    operator.__kwdefaults__ = wrapped.__kwdefaults__
+    return cast(Function, functools.wraps(wrapped)(operator))

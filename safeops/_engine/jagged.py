@@ -1,21 +1,19 @@
 """Runs an elementwise operator on the values of jagged nested tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .definition import Operands, Operator
+from .definition import Operator, Tensors
 
 
 def is_jagged(x: Any) -> bool:
     return type(x) is not Tensor and isinstance(x, Tensor) and x.layout is torch.jagged
 
 
-def on_values(run: Callable[..., Tensor], op: Operator, operands: Operands) -> Tensor:
+def on_values(run: Callable[..., Tensor], op: Operator, operands: Tensors) -> Tensor:
     nested: Any = next(filter(is_jagged, operands))
     ragged = next(axis for axis, size in enumerate(nested.shape) if not isinstance(size, int))
 

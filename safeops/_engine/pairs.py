@@ -3,8 +3,6 @@
 Derivatives are by the first set.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import blocks, compat, derivatives, fusion, rules
+from . import compat, derivatives, fusion, private, rules
 from .arithmetic import broadcast_shape
+from .backends import blocks, fused
 from .call import Call
 from .definition import Operator
 from .dtypes import cast
-from .fusion import plans
+from .passes import Backward, Forward
 
 # Elements in a block of differences: what the cache holds, or what keeps an accelerator busy.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**22
@@ -30,7 +29,7 @@ _library = torch.library.Library("safeops", "FRAGMENT")
 
 def call_on(x: Tensor) -> Call:
     """The call for one block of float32 or float64 points like x."""
-    return Call((-1,), (), x.ndim + 1, None, None, x.dtype, x.dtype, (x.dtype, x.dtype), False)
+    return Call(x.dtype, x.dtype, (x.dtype, x.dtype), not x.is_mps, rank=x.ndim + 1, dims=(-1,))
 
 
 def batch_shape(*tensors: Tensor, axes: int = 2) -> list[int]:
@@ -42,12 +41,12 @@ def in_one_batch(formula: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """`formula`, which takes exactly one batch axis, for tensors with any."""
     batch = batch_shape(*tensors)
     result = formula(*(x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) for x in tensors))
-    return compat.untracked_view(result, (*batch, *result.shape[1:]))
+    return private.untracked_view(result, (*batch, *result.shape[1:]))
 
 
-def rows_per_block(batch: Sequence[int], y: Tensor, fused: bool = False) -> int:
+def rows_per_block(batch: Sequence[int], y: Tensor, is_fused: bool = False) -> int:
     budget = _CPU_BLOCK if y.is_cpu else _ACCELERATOR_BLOCK
-    if fused:
+    if is_fused:
         budget = min(_FUSED_BLOCK, _FUSED_PAIRS * y.shape[-1])
     return max(1, budget // max(1, math.prod((*batch, *y.shape[-2:]))))
 
@@ -55,32 +54,30 @@ def rows_per_block(batch: Sequence[int], y: Tensor, fused: bool = False) -> int:
 def values(op: Operator, x: Tensor, y: Tensor, unfused: Callable[..., Tensor] | None) -> Tensor:
     """`unfused(x, y)`, if given, is a better way than blocks where there is no kernel."""
     call, rows = call_on(x), x.unsqueeze(-2)
-    result = _fused(partial(plans.value, op, call), y, rows)
+    result = _fused(partial(_kernel_value, op, call), y, rows)
     if result is None and unfused:
         return in_one_batch(unfused, x, y)
     if result is None:
-        result = _by_rows(lambda *pair: blocks.value_of(op, call, pair), y, rows)
-    return compat.untracked_view(result.contiguous(), result.shape[:-1])
+        result = _by_rows(lambda *pair: blocks.block_value(op, call, pair), y, rows)
+    return private.untracked_view(result.contiguous(), result.shape[:-1])
 
 
 def values_at_once(op: Operator, x: Tensor, y: Tensor) -> Tensor:
     """With all differences in memory, for a graph that has no way to loop over blocks."""
-    result: Tensor = rules.value(op, call_on(x), (x.unsqueeze(-2), y.unsqueeze(-3)))[0]
-    return result.squeeze(-1)
+    return rules.value(op, call_on(x), (x.unsqueeze(-2), y.unsqueeze(-3)))[0].squeeze(-1)
 
 
 def gradient(
     op: Operator, grad: Tensor, x: Tensor, y: Tensor, unfused: Callable[..., Tensor] | None
 ) -> Tensor:
-    """It keeps every batch of `grad`."""
-    call, smooth = call_on(x), compat.is_differentiated()
+    """The gradient of x, with all of `grad`'s batch axes."""
+    call, differentiable = call_on(x), compat.is_differentiated()
     rows = grad.unsqueeze(-1), x.expand(*batch_shape(grad, x), -1, -1).unsqueeze(-2)
-    formula = partial(derivatives.gradients, smooth=True) if smooth else blocks.gradients_of
-    result = None if smooth else _fused(partial(plans.gradient, op, call), y, *rows)
-    if result is None and unfused and not smooth:
+    result = None if differentiable else _fused(partial(_kernel_gradient, op, call), y, *rows)
+    if result is None and unfused and not differentiable:
         return cast(in_one_batch(unfused, grad, x, y), x.dtype)
     if result is None:
-        result = _by_rows(lambda grad, *pair: formula(op, call, (0,), grad, pair)[0], y, *rows)
+        result = _by_rows(partial(blocks.block_gradient, op, call), y, *rows)
     return result.squeeze(-2)
 
 
@@ -90,8 +87,7 @@ def tangent(op: Operator, incoming: Tensor, x: Tensor, y: Tensor) -> Tensor:
         like = own.new_ones(*own.shape[:-1], 1)
         return derivatives.push_forward(op, call_on(x), 0, incoming, like, (own, other))
 
-    result: Tensor = _by_rows(block, y, incoming.unsqueeze(-2), x.unsqueeze(-2))
-    return result.squeeze(-1)
+    return _by_rows(block, y, incoming.unsqueeze(-2), x.unsqueeze(-2)).squeeze(-1)
 
 
 def as_node(
@@ -104,31 +100,45 @@ def as_node(
     def value(*arguments: Any) -> Tensor:
         x = arguments[0]
         call = call_on(x)._replace(dims=(), rank=x.ndim)
-        return blocks.value_of(definition(*arguments[count:]), call, arguments[:count]).contiguous()
+        op = definition.from_options(arguments[count:])
+        return blocks.block_value(op, call, arguments[:count]).contiguous()
 
     _library.define(f"{schema} -> Tensor")
     _library.impl(name, value, "CompositeExplicitAutograd")
     _library.impl(name, lambda *arguments: arguments[0].new_empty(shape(*arguments)), "Meta")
-    node: Callable[..., Tensor] = getattr(torch.ops.safeops, name).default
-    return node
+    return getattr(torch.ops.safeops, name).default
+
+
+def _kernel_value(op: Operator, call: Call, *pair: Tensor) -> Tensor | None:
+    done = fused.forward(Forward(op, call, pair, is_ordinary=True))
+    return done[0] if done else None
+
+
+def _kernel_gradient(op: Operator, call: Call, grad: Tensor, *pair: Tensor) -> Tensor | None:
+    """The backward kernel needs the statistics, which the forward kernel computes."""
+    done = fused.forward(Forward(op, call, pair, is_ordinary=True))
+    job = Backward(op, call, pair, is_ordinary=True, wanted=(0,), grad=grad)
+    grads = fused.backward(job, done[1]) if done else None
+    return grads[0] if grads else None
 
 
 def _fused(formula: Callable[..., Tensor | None], y: Tensor, *by_row: Tensor) -> Tensor | None:
     """On the CPU a kernel would be slower than a shortcut."""
-    is_fused = fusion.is_gpu(y) and fusion.covers(y) and compat.are_ordinary((y, *by_row))
-    return _by_rows(formula, y, *by_row, fused=True) if is_fused else None
+    has_kernel = fusion.is_gpu(y) and fusion.covers(y) and compat.are_ordinary((y, *by_row))
+    return _by_rows(formula, y, *by_row, is_fused=True) if has_kernel else None
 
 
-def _by_rows(formula: Callable[..., Any], y: Tensor, *by_row: Tensor, fused: bool = False) -> Any:
+def _by_rows(
+    formula: Callable[..., Any], y: Tensor, *by_row: Tensor, is_fused: bool = False
+) -> Any:
     """Joins `formula(*rows, y)` over blocks of rows. Its operands have an axis each for n and m.
 
     None if a block is, as that of a kernel that failed.
     """
     others = y.unsqueeze(-3)
-    step = rows_per_block(batch_shape(others, *by_row, axes=3), y, fused)
+    step = rows_per_block(batch_shape(others, *by_row, axes=3), y, is_fused)
     if step >= by_row[0].shape[-3]:
         return formula(*by_row, others)
-    parts = [
-        formula(*rows, others) for rows in zip(*(x.split(step, -3) for x in by_row), strict=True)
-    ]
+    pieces = zip(*(x.split(step, -3) for x in by_row), strict=True)
+    parts = [formula(*rows, others) for rows in pieces]
     return None if any(part is None for part in parts) else torch.cat(parts, -3)

@@ -1,116 +1,83 @@
-"""Chooses the path for each pass: a kernel, blocks, a shortcut, or the formulas op by op."""
+"""The interface of a backend, and the choice of one for each forward and backward pass.
 
-from __future__ import annotations
+A backend is a way to compute an operator: a compiled kernel, say, or its formulas op by op. Each is
+asked in turn, and either runs the pass or declines by returning None. `backends` lists them.
+"""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from . import blocks, compat, derivatives, fusion, observers, rules, second_order, shortcuts
-from .blocks import Blocks
 from .call import Call
-from .definition import Operands, Operator
-from .fusion import plans, user_graph
-from .fusion.plans import Plan
-from .rules import as_tuple
-from .saving import Work
-from .shortcuts import Shortcut
+from .definition import Operator, Tensors
 
 
-def forward(op: Operator, call: Call, operands: Operands, ordinary: bool) -> tuple[Any, Work]:
-    """`ordinary` is what `compat.are_ordinary` says of the operands."""
-    if observers.active:
-        observers.notify(op, call, operands)
-    plan = plans.plan_for(op, call, operands) if ordinary and fusion.covers(operands[0]) else None
-    if plan and (found := plan.forward([*operands], call.group)):
-        return found[0], (plan, plan.worth_keeping(found))
-    result, work = _plain_forward(op, call, operands, ordinary)
-    if not call.dropped:
-        return result, work
-    if type(work[0]) is Shortcut:
-        return result.squeeze_(call.dropped), work
-    shape = [size for dim, size in enumerate(result.shape, -result.ndim) if dim not in call.dropped]
-    is_plain = type(result) is Tensor
-    return compat.untracked_view(result, shape) if is_plain else result.reshape(shape).clone(), work
+@dataclass(slots=True)
+class Forward:
+    """A forward pass to run. Its result has the shape that the caller gets."""
+
+    op: Operator
+    call: Call
+    operands: Tensors
+    #: Whether the operands are real CPU or CUDA memory, with no subclass, transform or tracer.
+    is_ordinary: bool
+    #: Whether values such as class indices have been checked. If not, the backend asserts on them.
+    is_validated: bool = True
 
 
-def _plain_forward(
-    op: Operator, call: Call, operands: Operands, ordinary: bool
-) -> tuple[Any, Work]:
-    if not (ordinary and operands[0].is_cpu):
-        rules.assert_valid(op, call, operands)
-    if cut := blocks.cut(op, call, operands):
-        result, whole = cut.value()
-        return result, (Blocks, whole)
-    if ordinary and shortcuts.apply_to(op, call, operands):
-        return shortcuts.value(op, call, operands)
-    if not ordinary and user_graph.takes(operands):
-        operands = user_graph.for_forward(operands)
-    result, statistics = rules.value(op, call, operands)
-    return result, (None, statistics)
+@dataclass(slots=True)
+class Backward:
+    """A backward pass to run. Its result is a gradient for each input in `wanted`."""
+
+    op: Operator
+    call: Call
+    operands: Tensors
+    #: As in `Forward`, for the operands and `grad`.
+    is_ordinary: bool
+    #: The positions of the inputs that need a gradient.
+    wanted: tuple[int, ...]
+    #: The gradient of the result, or a tuple for several results.
+    grad: Any
+    #: `Saved.statistics` of the forward pass.
+    statistics: Any = None
+
+
+@dataclass(slots=True)
+class Saved:
+    """What a forward pass leaves for backward. Checkpointing and offloading drop all but `plan`."""
+
+    #: How the backend ran the call, such as which kernels it used. No other backend sees this.
+    plan: Any = None
+    #: The backend's intermediates, of which the last may be the result. No other sees these.
+    tensors: Tensors = ()
+    #: What the operator's `statistics` returned. Any backend may use this.
+    statistics: Any = None
+
+
+class Backend(Protocol):
+    def forward(self, job: Forward) -> tuple[Any, Saved] | None: ...
+
+    def backward(self, job: Backward, saved: Saved | None) -> list[Tensor] | None:
+        """`saved` is None unless this backend ran the forward pass."""
+
+
+def forward(backends: Sequence[Backend], job: Forward) -> tuple[Any, Saved, Backend]:
+    """Runs the pass on the first backend that accepts. Returns what it did, and that backend."""
+    for backend in backends:
+        if (done := backend.forward(job)) is not None:
+            return *done, backend
+    raise AssertionError("the last backend never declines")
 
 
 def backward(
-    op: Operator, call: Call, wanted: tuple[int, ...], grad: Any, operands: Operands, work: Work
+    backends: Sequence[Backend],
+    job: Backward,
+    saved: Saved | None = None,
+    saved_by: Backend | None = None,
 ) -> list[Tensor]:
-    maker, kept = work
-    grads = grad if op.results > 1 else (grad,)
-    if torch.is_grad_enabled() and call.group is None and compat.are_ordinary((*grads, *operands)):
-        first_order = partial(backward, op, call, wanted, grad, operands, work)
-        grads = as_tuple(with_axes(call, grad))
-        return second_order.gradients(op, call, wanted, grads, operands, first_order)
-    # Only a kernel must fear what a saved-tensor hook hands back.
-    unknown = grads if type(maker) is Shortcut else (*grads, *operands)
-    if torch.is_grad_enabled() or not compat.are_ordinary(unknown):
-        smooth, statistics = compat.is_differentiated(), ()
-        if staged := not smooth and call.group is None and user_graph.takes((*grads, *operands)):
-            operands, statistics = user_graph.for_backward(op, call, grads[0], operands)
-        if staged or smooth or compat.transform_is_active() or not compat.is_plain_tensor(grads[0]):
-            grad = with_axes(call, grad)
-            return derivatives.gradients(
-                op, call, wanted, grad, operands, statistics, smooth=smooth
-            )
-    elif type(maker) is Shortcut:
-        return shortcuts.gradients(op, call, wanted, with_axes(call, grad), operands, maker, kept)
-    elif type(maker) is Plan:
-        found, kept = maker.gradients(wanted, grad, operands, kept, call.group)
-        if found:
-            return found
-    return _plain_backward(op, call, wanted, with_axes(call, grad), operands, (maker, kept))
-
-
-def _plain_backward(
-    op: Operator, call: Call, wanted: Sequence[int], grad: Any, operands: Operands, work: Work
-) -> list[Tensor]:
-    maker, kept = work
-    if call.group is not None:
-        # Every rank makes the same collectives, on whichever path: forward's again, or none.
-        if not kept:
-            maker, kept = _plain_forward(op, call, operands, ordinary=False)[1]
-        elif type(maker) is Plan:
-            kept, maker = maker.in_axes(kept), None
-    cut = blocks.cut(op, call, operands, wanted)
-    if kept and (maker is Blocks or (cut and call.group is not None)):
-        call = call._replace(whole=kept[0])
-    if cut:
-        return cut.gradients(wanted, grad, call.whole)
-    if maker is None and kept:
-        return derivatives.gradients(op, call, wanted, grad, operands, kept)
-    return blocks.gradients_of(op, call, wanted, grad, operands)
-
-
-def kept_shape(call: Call, shape: Sequence[int]) -> list[int]:
-    """The shape of a result, with the axes that were dropped."""
-    kept = list(shape)
-    for dim in sorted(call.dropped, reverse=True):
-        kept.insert(len(kept) + 1 + dim, 1)
-    return kept
-
-
-def with_axes(call: Call, grad: Any) -> Any:
-    if len(call.dropped) == 1:
-        return grad.unsqueeze(call.dropped[0])
-    return grad.reshape(kept_shape(call, grad.shape)) if call.dropped else grad
+    for backend in backends:
+        if (grads := backend.backward(job, saved if backend is saved_by else None)) is not None:
+            return grads
+    raise AssertionError("the last backend never declines")

@@ -1,7 +1,5 @@
 """Stand-ins for the torch ops that ONNX lacks, or that lose digits or a NaN on the way there."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Checks and promotes a call's operands, as torch would, and describes the call."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -10,32 +8,33 @@ from torch import Tensor
 
 from . import check, compat
 from .call import Call
-from .definition import Elementwise, Operands, Operator
-from .dtypes import FLOATS, LARGEST, needs_float64
+from .definition import Elementwise, Operator, Tensors
+from .dtypes import FLOATS, LARGEST, exceeds_float32
 
 
 def prepare(
     op: Operator,
-    operands: Operands,
+    operands: Tensors,
     dims: tuple[int, ...],
     keepdim: bool,
     group: str | None,
     segments: int | None,
-) -> tuple[Operator, Call, Operands]:
+) -> tuple[Operator, Call, Tensors]:
     count, first = len(op.arguments), operands[0]
     # Comparing sizes that need not match would tie them together in an exported model.
-    if (op.aligned or count == 1) and _are_alike(first, operands, count):
-        dtype, rank, input_dtypes = first.dtype, first.ndim, (first.dtype,) * count
+    if (op.broadcasts or count == 1) and _are_alike(first, operands, count):
+        dtype, rank, given = first.dtype, first.ndim, (first.dtype,) * count
     else:
-        operands, dtype, input_dtypes = _promote(op, operands, count)
+        operands, dtype, given = _promote(op, operands, count)
         first, rank = operands[0], max([x.ndim for x in operands[:count]])
 
     wide, options = False, op.__dict__
     for name, option in options.items():
-        wide = wide or (type(option) is float and name != "fill" and needs_float64(option))
+        wide = wide or (type(option) is float and name != "fill" and exceeds_float32(option))
     for x in operands:
         wide = wide or (x is not None and x.dtype is torch.float64)
-    compute = torch.float64 if wide and not first.is_mps else torch.float32
+    has_float64 = not first.is_mps
+    compute = torch.float64 if wide and has_float64 else torch.float32
 
     autocast = compat.autocast_is_on() and _autocast_covers(first.device)
     widens = op.returns_float32 or (autocast and _returns_float32(op, first.device))
@@ -44,15 +43,13 @@ def prepare(
     if (fill := options.get("fill")) and LARGEST[dtype] < abs(fill) < math.inf:
         op = op.replace(fill=math.copysign(LARGEST[dtype], fill))
     dropped = dims if op.reduces and not keepdim else ()
-    call = Call(dims, dropped, rank, group, segments, dtype, compute, input_dtypes, autocast)
+    call = Call(dtype, compute, given, has_float64, rank, dims, dropped, group, segments, autocast)
     return op, call, operands
 
 
-def _are_alike(first: Any, operands: Operands, count: int) -> bool:
+def _are_alike(first: Any, operands: Tensors, count: int) -> bool:
     """The common case: float inputs of one dtype and shape, and everything on one device."""
-    if not isinstance(first, Tensor) or first.dtype not in FLOATS:
-        return False
-    if not check.is_dense(first):
+    if not (isinstance(first, Tensor) and first.dtype in FLOATS and check.is_dense(first)):
         return False
     if len(operands) == 1:
         return True
@@ -61,14 +58,10 @@ def _are_alike(first: Any, operands: Operands, count: int) -> bool:
             return False
         if x.shape != first.shape:
             return False
-    device = first.device
-    for x in operands[1:]:  # noqa: SIM110 (a generator costs a microsecond more)
-        if x is not None and x.device != device:
-            return False
-    return True
+    return len({x.device for x in operands if x is not None}) == 1
 
 
-def _promote(op: Operator, operands: Operands, count: int) -> tuple[Any, torch.dtype, Any]:
+def _promote(op: Operator, operands: Tensors, count: int) -> tuple[Any, torch.dtype, Any]:
     """Float tensors for the inputs, all on one device; the result's dtype; and the inputs' own."""
     inputs = list(operands[:count])
     for position, name in enumerate(op.arguments):
@@ -77,7 +70,7 @@ def _promote(op: Operator, operands: Operands, count: int) -> tuple[Any, torch.d
         else:
             check.tensor(op.name, name, inputs[position])
     tensors = [x for x in inputs if isinstance(x, Tensor)]
-    if op.aligned and len(tensors) > 1:
+    if op.broadcasts and len(tensors) > 1:
         check.broadcastable(op.name, op.arguments, inputs)
     device = check.one_device(op.name, [*tensors, *(x for x in operands[count:] if x is not None)])
 
@@ -91,7 +84,7 @@ def _promote(op: Operator, operands: Operands, count: int) -> tuple[Any, torch.d
     )
 
     wide = any(x.dtype is torch.float64 for x in floats) or dtype is torch.float64
-    wide = wide or any(type(x) is float and needs_float64(x) for x in inputs)
+    wide = wide or any(type(x) is float and exceeds_float32(x) for x in inputs)
     exact = torch.float64 if wide and device.type != "mps" else torch.float32
     results = []
     for position, x in enumerate((*inputs, *operands[count:])):
@@ -108,7 +101,7 @@ def _promote(op: Operator, operands: Operands, count: int) -> tuple[Any, torch.d
 
 def _moved(x: Tensor, device: torch.device) -> Tensor:
     """For a 0-d CPU tensor. A CUDA graph can capture a fill, but not a copy."""
-    if check.can_look_at(x) and not x.requires_grad:
+    if check.can_read(x) and not x.requires_grad:
         return torch.scalar_tensor(x.item(), dtype=x.dtype, device=device)
     return x.to(device, non_blocking=True)
 
@@ -118,6 +111,4 @@ def _autocast_covers(device: torch.device) -> bool:
 
 
 def _returns_float32(op: Operator, device: torch.device) -> bool:
-    return op.is_loss or (
-        op.counterpart is not None and compat.autocast_widens(op.counterpart, device)
-    )
+    return op.is_loss or bool(op.autocast_like and compat.autocast_widens(op.autocast_like, device))

@@ -1,40 +1,36 @@
-"""The one way from a forward pass to its backward pass.
+"""Carries what a forward pass saved to its backward pass, on the autograd node.
 
-Autograd saves the operands. Whatever else forward worked out is kept only while no saved-tensor
-hook is set, and goes to the first backward pass. Without it, backward works out the same bits
-again. So hooks see all that is held, a checkpoint's replay saves the same list on every path, a
-result may be changed in place, and a graph may be run twice.
+The operands go through `save_for_backward`. A backend's other tensors bypass it, because a
+checkpoint's recomputation must save the same list whichever backend runs. They are only a cache:
+backward computes the same bits without them. So they are dropped if a saved-tensor hook is set, as
+checkpointing and offloading do to free memory, and only the first backward pass gets them.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from typing import Any
 
-from . import compat
-from .definition import Operands
-
-#: Who made the forward pass, and what they would like to have again. That may end with the result.
-Work = tuple[Any, Sequence[Any]]
-NO_WORK: Work = None, ()
+from . import private
+from .definition import Tensors
+from .passes import Saved
 
 
-def save(ctx: Any, operands: Operands, work: Work, result: Any) -> None:
+def save(ctx: Any, operands: Tensors, result: Any, saved: Saved) -> None:
     ctx.save_for_backward(*operands)
-    (maker, kept), version = work, None
-    if kept and not compat.saves_tensors_as_they_are():
-        kept = ()
-    elif kept and kept[-1] is result:
-        # The result itself would refer back to its own node.
-        kept = () if result.is_inference() else (*kept[:-1], result.detach())
-        version = compat.version(result) if kept else None
-    ctx.work = maker, kept, version
+    version = None
+    if private.saved_tensor_hooks() != ():  # a checkpoint or offloading may want memory freed
+        # What a hook hands back may be any kind of tensor, so backward must check it again.
+        saved, ctx.is_ordinary = Saved(saved.plan), False
+    elif saved.tensors and saved.tensors[-1] is result:
+        # Unless it is detached, the result and its node would keep each other alive.
+        tensors = () if result.is_inference() else (*saved.tensors[:-1], result.detach())
+        saved, version = Saved(saved.plan, tensors), private.version(result) if tensors else None
+    ctx.saved = saved, version
 
 
-def take(ctx: Any) -> Work:
-    """What `save` kept, which the caller may use up, unless it is the result."""
-    maker, kept, version = ctx.work
-    if not kept:
-        return maker, ()
-    ctx.work = maker, (), None
-    return maker, kept if version is None or compat.version(kept[-1]) == version else ()
+def take(ctx: Any) -> Saved:
+    """The backend may overwrite these tensors, except for the result."""
+    saved, version = ctx.saved
+    if not saved.tensors and saved.statistics is None:
+        return saved
+    ctx.saved = (emptied := Saved(saved.plan)), None
+    was_changed_in_place = version is not None and private.version(saved.tensors[-1]) != version
+    return emptied if was_changed_in_place else saved

@@ -1,35 +1,27 @@
 """A gradient that may be differentiated again, as one node of the graph.
 
-It costs what an ordinary backward pass does, and holds only the operands. The smooth formulas run
-if a second derivative is really asked for.
+It costs what an ordinary backward pass does, and holds only the operands. The slower formulas that
+autograd can differentiate run only if a second derivative is really asked for.
 """
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import compat, derivatives, shortcuts
-from .call import Call
-from .definition import Operands, Operator
-from .mending import is_finite_throughout
-from .rules import promote
+from . import compat, derivatives
+from .backends import shortcuts
+from .definition import Tensors
+from .passes import Backward
+from .trees import as_tuple
 
 
-def gradients(
-    op: Operator,
-    call: Call,
-    wanted: Sequence[int],
-    grads: Sequence[Tensor],
-    operands: Operands,
-    first_order: Callable[[], list[Tensor]],
-) -> list[Tensor]:
-    """`grads` has one for each result, with the reduced axes."""
-    return list(SecondOrder.apply((op, call, wanted, first_order), *grads, *operands))
+def gradients(job: Backward, first_order: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """What `first_order` computes for the job, as the outputs of one differentiable node."""
+    op, call, grads = job.op, job.call, as_tuple(job.call.restore_axes(job.grad))
+    return list(SecondOrder.apply((op, call, job.wanted, first_order), *grads, *job.operands))
 
 
 class SecondOrder(torch.autograd.Function):
@@ -42,52 +34,31 @@ class SecondOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        (op, call, wanted), tensors = ctx.job, ctx.saved_tensors
-        needed = ctx.needs_input_grad[1:]
+        (op, call, _), tensors = ctx.job, ctx.saved_tensors
         with compat.autocast_off():
-            found = _by_shortcut(op, call, incoming[0], tensors)
-            return None, *(found or _by_autograd(op, call, wanted, incoming, tensors, needed))
+            found = shortcuts.double_backward(op, call, incoming[0], tensors)
+            return None, *(found or _by_autograd(ctx, incoming, tensors))
 
 
-def _by_shortcut(op: Operator, call: Call, incoming: Any, tensors: Operands) -> list[Tensor] | None:
-    shortcut = shortcuts.find(op, call)
-    if shortcut.bend is None or incoming is None or torch.is_grad_enabled():
-        return None
-    grad, x = tensors
-    if not (compat.are_ordinary((incoming, grad, x)) and shortcuts.apply_to(op, call, (x,))):
-        return None
-    incoming, grad, x = promote(call, (incoming, grad, x))
-    (by_grad,) = shortcuts.gradients(op, call, (0,), incoming, (x,), shortcut)
-    by_input = shortcut.bend(x).mul_(by_grad).mul_(grad)
-    return [by_grad, by_input] if is_finite_throughout(by_input) else None
-
-
-def _by_autograd(
-    op: Operator,
-    call: Call,
-    wanted: Sequence[int],
-    incoming: Sequence[Any],
-    tensors: Operands,
-    needed: Sequence[bool],
-) -> list[Tensor | None]:
-    goes_on = torch.is_grad_enabled()
-    with torch.enable_grad(), _without_false_alarms():
-        # An alias each, since one tensor may come twice, or depend on another.
+def _by_autograd(ctx: Any, incoming: Tensors, tensors: Tensors) -> list[Tensor | None]:
+    (op, call, wanted), needed = ctx.job, ctx.needs_input_grad[1:]
+    again = torch.is_grad_enabled()
+    with torch.enable_grad(), _without_anomaly_mode():
+        # Views give partial derivatives, even if a tensor comes twice or depends on another.
         own = [x.view_as(x) if need else x for x, need in zip(tensors, needed, strict=True)]
-        grad = tuple(own[: op.results]) if op.results > 1 else own[0]
-        first = derivatives.gradients(op, call, wanted, grad, own[op.results :], smooth=True)
+        grad, operands = tuple(own[: op.results]) if op.results > 1 else own[0], own[op.results :]
+        first = derivatives.gradients(op, call, wanted, grad, operands, differentiable=True)
         used = [pair for pair in zip(first, incoming, strict=True) if pair[1] is not None]
         if not (used := [pair for pair in used if pair[0].requires_grad]):
             return [None] * len(own)
         results, weights = zip(*used, strict=True)
         inputs = [x for x, need in zip(own, needed, strict=True) if need]
-        found = iter(
-            torch.autograd.grad(results, inputs, weights, create_graph=goes_on, allow_unused=True)
-        )
+        grads = torch.autograd.grad(results, inputs, weights, create_graph=again, allow_unused=True)
+    found = iter(grads)
     return [next(found) if need else None for need in needed]
 
 
-def _without_false_alarms() -> contextlib.AbstractContextManager[Any]:
+def _without_anomaly_mode() -> contextlib.AbstractContextManager[Any]:
     """A branch that isn't chosen may be NaN. Anomaly mode still checks what comes out."""
     if torch.is_anomaly_enabled():
         return torch.autograd.set_detect_anomaly(False)

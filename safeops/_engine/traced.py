@@ -1,10 +1,8 @@
-"""The way into a user's `torch.compile` graph. Importing this loads Dynamo, so it waits for one.
+"""The way into a user's `torch.compile` graph. Importing this loads Dynamo, so it happens late.
 
 Dynamo refuses a Function that has a `jvp`, and under `torch.func` ignores the backward of one that
-has none. So it records the call whole, and AOTAutograd traces the formulas inside.
+has none. So it records the call as one node, and AOTAutograd traces the formulas inside.
 """
-
-from __future__ import annotations
 
 from typing import Any
 
@@ -25,5 +23,5 @@ def run(
     group: str | None,
     segments: int | None,
 ) -> Tensor:
-    op = DEFINITIONS[definition](*options)
+    op = DEFINITIONS[definition].from_options(options)
     return function.apply(*promotion.prepare(op, operands, tuple(dims), keepdim, group, segments))

@@ -1,24 +1,17 @@
 """Binary cross-entropy on probabilities."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_nan
-from .._engine.dtypes import LARGEST
-from .._engine.public import public
+from .._engine import LARGEST, Call, check, public
+from .._engine.arithmetic import clamp_finite, detach_where, is_nan
 from .._numerics.edges import gap_below_one, log_of_smallest
 from .._numerics.product import product
-from .companions import fitting
+from .checks import optional_weight
 from .pointwise import PointwiseLoss, Reduction, run_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def _as_probability(y: Tensor) -> Tensor:
@@ -47,16 +40,19 @@ class BinaryCrossEntropy(PointwiseLoss):
             torch.where(x >= 1, math.log(gap_below_one(self.dtype)), log_rest),
         )
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor, scale: Tensor | None) -> Tensor:
+    def term(
+        self, call: Call, weight: Tensor, x: Tensor, y: Tensor, scale: Tensor | None
+    ) -> Tensor:
         if scale is not None:
             weight, x = weight * scale, torch.where(scale == 0, clamp_finite(x), x)
         y = _as_probability(y)
-        log_x, log_rest = self.logarithms(x)
-        distance = torch.where(_is_wrong_edge(x, y), (x - x.clamp(0, 1)).abs(), 0)
+        is_wrong = _is_wrong_edge(x, y)
+        log_x, log_rest = self.logarithms(detach_where(x, is_wrong))
+        distance = torch.where(is_wrong, torch.where(x <= 0, 0 - x, x - 1), 0)
         return weight * (distance - (1 - y) * log_rest) - weight * log_x * y
 
     def term_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, scale: Tensor | None
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, scale: Tensor | None
     ) -> Tensor:
         y = _as_probability(y)
         if wrt == 1:
@@ -71,7 +67,7 @@ class BinaryCrossEntropy(PointwiseLoss):
             over = torch.where(on_edge, 1, x * (1 - x))
         scales = () if scale is None else (scale,)
         if self.max_slope is None and scales:
-            return product(grad, slope, *scales, over=(over,))
+            return product(call, grad, slope, *scales, over=(over,))
         if self.max_slope is None:
             # Over a subnormal probability, the slope alone may overflow.
             overflows = slope.abs() > over * (LARGEST[x.dtype] / 4)
@@ -81,12 +77,14 @@ class BinaryCrossEntropy(PointwiseLoss):
         capped = torch.where(
             steep, slope.sign() * self.max_slope, slope / torch.where(steep, 1, over)
         )
-        return product(grad, capped, *scales)
+        return product(call, grad, capped, *scales)
 
-    def term_flat(self, wrt: int, x: Tensor, y: Tensor, scale: Tensor | None) -> Tensor:
+    def term_zero_gradient_where(
+        self, wrt: int, x: Tensor, y: Tensor, scale: Tensor | None
+    ) -> Tensor:
         return (y < 0) | (y > 1) if wrt else ((x < 0) & (y <= 0)) | ((x > 1) & (y >= 1))
 
-    def term_outside(self, x: Tensor, y: Tensor, scale: Tensor | None) -> Tensor:
+    def term_outside_domain(self, x: Tensor, y: Tensor, scale: Tensor | None) -> Tensor:
         return _is_wrong_edge(x, y) | (x < 0) | (x > 1) | (y < 0) | (y > 1)
 
 
@@ -131,9 +129,8 @@ def binary_cross_entropy(
     """
     name = "binary_cross_entropy"
     check.target(name, input, target)
-    if weight is not None:
-        weight = fitting(name, "weight", weight, input).detach()
-        weight = weight if weight.is_floating_point() else weight.float()
+    weight = optional_weight(name, "weight", weight, input)
     dtype = input.dtype if input.is_floating_point() else torch.get_default_dtype()
-    options = check.optional_number(name, "max_slope", max_slope, above=0), dtype
-    return run_loss(BinaryCrossEntropy, options, input, target, reduction, mask, group, weight)
+    max_slope = check.optional_number(name, "max_slope", max_slope, above=0)
+    op = BinaryCrossEntropy(reduction=reduction, max_slope=max_slope, dtype=dtype)
+    return run_loss(op, input, target, weight, mask=mask, group=group)

@@ -1,41 +1,40 @@
 """Losses on one logit per label: binary cross-entropy and its focal form."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+import operator
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_finite
-from .._engine.dtypes import SMALLEST_NORMAL, cast, widen_always
-from .._engine.public import public
+from .._engine import SMALLEST_NORMAL, Call, cast, check, public
+from .._engine.arithmetic import clamp_finite
+from .._engine.dtypes import widest_dtype
 from .._numerics.elementary import log1p_of_fraction, magnitude, tanh
-from .companions import fitting
+from .._numerics.product import product
+from .checks import optional_weight
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 # Below this, log1p(t) is t in any float type.
 _LINEAR_BELOW = 1e-20
+Weight = Tensor | None
 
 
 class Sides(NamedTuple):
-    """A logit's size, and the target's weight on the class that it speaks against, and for."""
+    """`abs(logit)`, and the target's weights on the less likely and the more likely class."""
 
     size: Tensor
     against: Tensor
     favoured: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, positive: Tensor, negative: Tensor) -> Sides:
+    def of(cls, x: Tensor, positive: Tensor, negative: Tensor) -> Self:
         below = x < 0
         against = torch.where(below, positive, negative)
         return cls(magnitude(x), against, torch.where(below, negative, positive))
 
-    def miss(self, weight: Tensor | float = 1.0) -> Tensor:
+    def linear_part(self, weight: Tensor | float = 1.0) -> Tensor:
         """The part of the cross-entropy that grows with the logit."""
         return weight * self.against * _finite_where(self.against == 0, self.size)
 
@@ -45,59 +44,62 @@ def _finite_where(weightless: Tensor, x: Tensor) -> Tensor:
     return torch.where(weightless, clamp_finite(x), x)
 
 
+def _in_float64(x: Tensor) -> Tensor:
+    """Even where the call avoids float64, for a power that no rescaling can make accurate."""
+    return cast(x, widest_dtype(x))
+
+
 def _signed(x: Tensor, slope: Tensor) -> Tensor:
-    """A slope by the logit's size, as one by the logit."""
+    """Turns a derivative by `abs(x)` into one by x."""
     return torch.where(x < 0, -slope, slope)
 
 
 class BinaryCrossEntropyWithLogits(PointwiseLoss):
-    """The inputs are the logit, the target, `weight` and `pos_weight`."""
+    """The inputs are the logit, the target, and torch's `weight` and `pos_weight`."""
 
-    def positive(self, y: Tensor, pos_weight: Tensor | None) -> Tensor:
-        return y if pos_weight is None else clamp_finite(y * pos_weight)
+    def positive(self, y: Tensor, pos: Weight) -> Tensor:
+        return y if pos is None else clamp_finite(y * pos)
 
     def term(
-        self, weight: Tensor, x: Tensor, y: Tensor, scale: Tensor | None, pos_weight: Tensor | None
+        self, call: Call, weight: Tensor, x: Tensor, y: Tensor, scale: Weight, pos: Weight
     ) -> Tensor:
         if scale is not None:
             weight, x = weight * scale, _finite_where(scale == 0, x)
-        positive, negative = self.positive(y, pos_weight), 1 - y
+        positive, negative = self.positive(y, pos), 1 - y
         sides = Sides.of(x, positive, negative)
-        # The tail's square root, so that a large weight meets it before it underflows.
+        # exp(-|x|) as two factors, so that a large weight is multiplied in before it underflows.
         half = (sides.size * -0.5).exp()
         tail = half * half
-        bend = torch.where(tail < _LINEAR_BELOW, half, 1) * weight
-        bend = bend * torch.where(tail < _LINEAR_BELOW, half, log1p_of_fraction(tail))
-        if pos_weight is not None:
-            bend = bend * (positive + negative)
-        return floored(sides.miss(weight) + bend, weight, x, y)
+        log_term = torch.where(tail < _LINEAR_BELOW, half, 1) * weight
+        log_term = log_term * torch.where(tail < _LINEAR_BELOW, half, log1p_of_fraction(tail))
+        if pos is not None:
+            log_term = log_term * (positive + negative)
+        return floored(call, sides.linear_part(weight) + log_term, weight, x, y)
 
     def term_gradient(
-        self,
-        wrt: int,
-        grad: Tensor,
-        x: Tensor,
-        y: Tensor,
-        scale: Tensor | None,
-        pos_weight: Tensor | None,
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, scale: Weight, pos: Weight
     ) -> Tensor:
-        if scale is not None:
-            grad = torch.where(is_finite(grad), clamp_finite(grad * scale), grad)
+        def times_grad(*slope: Tensor) -> Tensor:
+            if scale is None and pos is None:
+                return functools.reduce(operator.mul, slope, grad)
+            return product(call, grad, *(slope if scale is None else (scale, *slope)))
+
         if wrt == 1:
-            return grad * self.target_slope(clamp_finite(x), pos_weight)
+            return times_grad(*self.target_slope(clamp_finite(x), pos))
         y = clamp_finite(y)
-        size, against, favoured = Sides.of(x, self.positive(y, pos_weight), 1 - y)
+        size, against, favoured = Sides.of(x, self.positive(y, pos), 1 - y)
         half = (size * -0.5).exp()
         pull = favoured * half
-        right = grad * against - pull * grad * half
-        slope = torch.where(against == 0, right, grad * clamp_finite(against - pull * half))
+        right = times_grad(against) - times_grad(pull, half)
+        slope = torch.where(against == 0, right, times_grad(clamp_finite(against - pull * half)))
         return _signed(x, slope / (1 + half * half))
 
-    def target_slope(self, x: Tensor, pos_weight: Tensor | None) -> Tensor:
-        if pos_weight is None:
-            return -x
-        bend = log1p_of_fraction((-magnitude(x)).exp())
-        return clamp_finite((pos_weight - 1) * bend - torch.where(x < 0, pos_weight * x, x))
+    def target_slope(self, x: Tensor, pos: Weight) -> tuple[Tensor, ...]:
+        """As factors, since it may not fit where its product with the gradient does."""
+        if pos is None:
+            return (-x,)
+        log_term, unit = log1p_of_fraction((-magnitude(x)).exp()), pos.abs().clamp_min(1)
+        return (pos - 1) / unit * log_term - torch.where(x < 0, pos, 1) / unit * x, unit
 
 
 class SigmoidFocalLoss(PointwiseLoss):
@@ -107,17 +109,13 @@ class SigmoidFocalLoss(PointwiseLoss):
     squares: bool
 
     def parts(self, x: Tensor, y: Tensor) -> tuple[Sides, Tensor, Tensor, Tensor]:
-        """The sides, `exp(-abs(x))`, the cross-entropy less its `miss`, and `1 - p_t`."""
+        """The sides, `exp(-abs(x))`, the cross-entropy less its `linear_part`, and `1 - p_t`."""
         if not self.squares:
-            x, y = widen_always(x), widen_always(y)
+            x, y = _in_float64(x), _in_float64(y)
         sides = Sides.of(x, y, 1 - y)
         tail = (-sides.size).exp()
-        return (
-            sides,
-            tail,
-            log1p_of_fraction(tail),
-            (sides.against + sides.favoured * tail) / (1 + tail),
-        )
+        log_term = log1p_of_fraction(tail)
+        return sides, tail, log_term, (sides.against + sides.favoured * tail) / (1 + tail)
 
     def focused(self, factor: Tensor, error: Tensor) -> Tensor:
         """`factor * error**gamma`. Where the error underflows, so does what this multiplies."""
@@ -130,32 +128,32 @@ class SigmoidFocalLoss(PointwiseLoss):
             return factor
         return factor * (self.alpha * y + (1 - self.alpha) * (1 - y))
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         y = y.clamp(0, 1)
         if self.alpha is not None:
             balance = self.balanced(torch.ones_like(y), y)
             weight, x = weight * balance, _finite_where(balance == 0, x)
-        sides, _, bend, error = self.parts(x, y)
+        sides, _, log_term, error = self.parts(x, y)
         if self.squares:
             # The error's square can underflow where its product with a large logit doesn't.
-            return weight * error * (sides.miss() + bend) * error
-        return self.focused(weight, error) * (sides.miss() + bend)
+            return weight * error * (sides.linear_part() + log_term) * error
+        return self.focused(weight, error) * (sides.linear_part() + log_term)
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         x, y = clamp_finite(x), torch.where(y < 0, 0, torch.where(y > 1, 1, y))
         if wrt == 1:
             return cast(grad * self.target_slope(x, y), grad.dtype)
-        (size, against, favoured), tail, bend, error = self.parts(x, y)
+        (size, against, favoured), tail, log_term, error = self.parts(x, y)
         # The derivative of log(error), less its factor `against - favoured`.
         rate = tail / torch.where(error == 0, 1, error * (1 + tail))
-        sharpening = (against * size + bend) * rate * (against - favoured) * self.gamma
+        sharpening = (against * size + log_term) * rate * (against - favoured) * self.gamma
         slope = (against - favoured * tail + sharpening) / (1 + tail)
         return _signed(x, cast(self.focused(self.balanced(grad, y), error) * slope, grad.dtype))
 
     def target_slope(self, x: Tensor, y: Tensor) -> Tensor:
-        x, y = widen_always(x), widen_always(y)
-        (size, against, _), _, bend, error = self.parts(x, y)
-        entropy = against * size + bend
+        x, y = _in_float64(x), _in_float64(y)
+        (size, against, _), _, log_term, error = self.parts(x, y)
+        entropy = against * size + log_term
         # Once the error underflows, it and the entropy both are exp(-size).
         lost = error < SMALLEST_NORMAL[x.dtype]
         error = torch.where(lost, 1, error)
@@ -167,19 +165,11 @@ class SigmoidFocalLoss(PointwiseLoss):
             slope = slope + (2 * self.alpha - 1) * focus * entropy
         return clamp_finite(slope)
 
-    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
-        return self.term_outside(x, y) if wrt else None
+    def term_zero_gradient_where(self, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
+        return self.term_outside_domain(x, y) if wrt else None
 
-    def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
+    def term_outside_domain(self, x: Tensor, y: Tensor) -> Tensor:
         return (y < 0) | (y > 1)
-
-
-def _factor(name: str, argument: str, value: Any, input: Tensor) -> Tensor | None:
-    """A tensor option that broadcasts to the input's shape, as floats without a gradient."""
-    if value is None:
-        return None
-    factor = fitting(name, argument, value, input).detach()
-    return factor if factor.is_floating_point() else factor.float()
 
 
 @public
@@ -219,9 +209,10 @@ def binary_cross_entropy_with_logits(
         ``sigmoid(input) - target``. A mean of nothing is 0.
     """
     name = "binary_cross_entropy_with_logits"
-    factors = _factor(name, "weight", weight, input), _factor(name, "pos_weight", pos_weight, input)
-    definition = BinaryCrossEntropyWithLogits
-    return run_loss(definition, (), input, target, reduction, mask, group, *factors)
+    weight = optional_weight(name, "weight", weight, input)
+    pos_weight = optional_weight(name, "pos_weight", pos_weight, input)
+    op = BinaryCrossEntropyWithLogits(reduction=reduction)
+    return run_loss(op, input, target, weight, pos_weight, mask=mask, group=group)
 
 
 @public
@@ -269,5 +260,5 @@ def sigmoid_focal_loss(
         raise ValueError(
             f"{name}: alpha must be from 0 to 1, got {alpha}. Pass None to weigh both classes by 1."
         )
-    options = alpha, gamma, bool(gamma == 2)
-    return run_loss(SigmoidFocalLoss, options, input, target, reduction, mask, group)
+    op = SigmoidFocalLoss(reduction=reduction, alpha=alpha, gamma=gamma, squares=bool(gamma == 2))
+    return run_loss(op, input, target, mask=mask, group=group)

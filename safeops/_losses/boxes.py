@@ -1,27 +1,22 @@
 """The IoU losses of object detection."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check, compat
-from .._engine.arithmetic import any_of, is_infinite
-from .._engine.dtypes import has_headroom
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, check, compat, public, run
+from .._engine.arithmetic import any_of, clamp_finite, is_infinite
 from .._numerics.aggregate import Aggregate
-from .._numerics.boxes import Overlap
+from .._numerics.boxes import Ends, Overlap, by_axis
 from .._numerics.product import product
-from .pointwise import Reduction, check_reduction
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from .checks import check_reduction
+from .pointwise import Reduction
 
 BoxKind = Literal["giou", "diou", "ciou", "iou"]
+_KINDS = get_args(BoxKind)
 
 
 class BoxIouLoss(Aggregate):
@@ -32,40 +27,47 @@ class BoxIouLoss(Aggregate):
 
     kind: str
 
-    def needs_headroom(self) -> bool:
+    def needs_float64(self) -> bool:
         return True
 
-    def term(self, weight: Tensor, *coordinates: Tensor) -> Tensor:
-        return self.term_of(Overlap(self.kind, coordinates), weight, coordinates)
+    def term(self, call: Call, weight: Tensor, *coordinates: Tensor) -> Tensor:
+        return term_of(Overlap(call, self.kind, coordinates), weight)
 
-    def term_of(self, overlap: Overlap, weight: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-        total = weight * overlap.loss()
-        for low, high in (coordinates[0:3:2], coordinates[1:4:2]):
-            # Halves, where the length of an inverted side overflows.
-            half = torch.where(is_infinite(low - high), 0.5, torch.ones_like(low))
-            total = total + weight * (low * half - high * half).clamp_min(0) / half
-        return total
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, *coordinates: Tensor) -> Tensor:
+        return gradient_of(Overlap(call, self.kind, coordinates), wrt, grad)
 
-    def term_gradient(self, wrt: int, grad: Tensor, *coordinates: Tensor) -> Tensor:
-        return self.gradient_of(Overlap(self.kind, coordinates), wrt, grad, coordinates)
+    def term_outside_domain(self, *coordinates: Tensor) -> Tensor:
+        axes = by_axis(*coordinates)
+        return any_of((x.high <= x.low) | (x.target_high <= x.target_low) for x in axes)
 
-    def gradient_of(
-        self, overlap: Overlap, wrt: int, grad: Tensor, coordinates: Sequence[Tensor]
-    ) -> Tensor:
-        box, index, upper = wrt // 4, wrt % 2, wrt % 4 >= 2
-        axis, slope = overlap.axes[index], overlap.slope(box, index, upper)
-        if has_headroom(grad):
-            result = grad * (slope / axis.unit)
-        else:
-            result = product(grad, slope * axis.scale, over=(axis.unit,))
-        if box:
-            return result
-        low, high, target_low, target_high = coordinates[index::2]
-        collapsed = (high < low) | ((high == low) & (target_high > target_low))
-        return result + torch.where(collapsed, -grad if upper else grad, 0)
 
-    def term_outside(self, *coordinates: Tensor) -> Tensor:
-        return any_of(coordinates[i + 2] <= coordinates[i] for i in (0, 1, 4, 5))
+def term_of(overlap: Overlap, weight: Tensor) -> Tensor:
+    total = weight * overlap.loss()
+    for ends in (axis.ends for axis in overlap.axes):
+        # Halves, where the length of an inverted side overflows.
+        half = torch.where(is_infinite(ends.low - ends.high), 0.5, torch.ones_like(ends.low))
+        length = torch.where(_is_collapsed(ends), ends.low * half - ends.high * half, 0)
+        total = total + overlap.over_diagonal(weight, length, half.reciprocal())
+    return total
+
+
+def gradient_of(overlap: Overlap, wrt: int, grad: Tensor) -> Tensor:
+    box, index, upper = wrt // 4, wrt % 2, wrt % 4 >= 2
+    axis, slope = overlap.axes[index], overlap.slope(box, index, upper)
+    if overlap.call.can_widen:
+        result = grad * (slope / axis.unit)
+    else:
+        result = product(overlap.call, grad, slope * axis.scale, over=(axis.unit,))
+    if box:
+        return result
+    # Finite, since the other part may overflow the other way.
+    pull = clamp_finite(overlap.over_diagonal(-grad if upper else grad))
+    return result + torch.where(_is_collapsed(axis.ends), pull, 0)
+
+
+def _is_collapsed(x: Ends) -> Tensor:
+    """Whether a predicted side is inverted, or has length 0 where the target's has more."""
+    return (x.high < x.low) | ((x.high == x.low) & (x.target_high > x.target_low))
 
 
 def _coordinates(boxes: Tensor) -> Sequence[Tensor]:
@@ -110,8 +112,9 @@ def box_iou_loss(
     Edges:
         Equal boxes have IoU 1, even with no area; any other 0/0 is 0, as is the aspect term of a
         point. An inverted side counts as length 0 at its midpoint. A predicted one also adds its
-        length, so a slope of 1 leads back; at length 0 it does too, unless the target's side is
-        also 0. A mean of nothing is 0.
+        length over the target's diagonal (held constant, and 1 for a point), so the loss is the
+        same in pixels and in fractions. That slope leads back, from length 0 on unless the target's
+        side is also 0. A mean of nothing is 0.
     """
     name = "box_iou_loss"
     for argument, boxes in (("input", input), ("target", target)):
@@ -123,14 +126,9 @@ def box_iou_loss(
             )
     check.target(name, input, target)
     group_name = check_reduction(name, reduction, group)
-    kind_name = check.choice(name, "kind", kind, ("giou", "diou", "ciou", "iou"))
+    op = BoxIouLoss(reduction=reduction, kind=check.choice(name, "kind", kind, _KINDS))
     # With the input's rank, a single target box still takes part in type promotion.
     target = target[(None,) * (input.ndim - target.ndim)]
-    return run(
-        BoxIouLoss(reduction == "mean", kind_name),
-        *_coordinates(input),
-        *_coordinates(target),
-        check.mask(name, mask, input.shape[:-1], weights=True),
-        dims=() if reduction == "none" else tuple(range(1 - input.ndim, 0)),
-        group=group_name,
-    )
+    mask = check.mask(name, mask, input.shape[:-1], weights=True)
+    dims = () if reduction == "none" else tuple(range(1 - input.ndim, 0))
+    return run(op, *_coordinates(input), *_coordinates(target), mask, dims=dims, group=group_name)

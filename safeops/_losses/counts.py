@@ -1,42 +1,35 @@
 """The negative log-likelihoods of counts: Poisson and negative binomial."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
+from .._engine import Call, check, public
 from .._engine.arithmetic import clamp_finite, is_nan
-from .._engine.dtypes import has_headroom, widen, widen_always
-from .._engine.public import public
 from .._numerics import gamma
 from .._numerics.elementary import difference_error, log1p, magnitude
-from .._numerics.exp_product import times_exp, times_exp_sum
-from .companions import parameter
+from .._numerics.product import times_exp, times_exp_sum
+from .checks import parameter
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def _as_count(y: Tensor) -> Tensor:
     return torch.where(y < 0, 0, y)
 
 
-def _weighted(weight: Tensor, count: Tensor, each: Tensor, like: Tensor) -> Tensor:
-    if has_headroom(like):
+def _weighted(call: Call, weight: Tensor, count: Tensor, each: Tensor) -> Tensor:
+    if call.can_widen:
         return weight * count * each
-    # A small weight meets the larger factor first, so that neither end of the range is left.
+    # A small weight multiplies the larger factor first, so that nothing overflows or underflows.
     swap = count < each.abs()
     return weight * torch.where(swap, each, count) * torch.where(swap, count, each)
 
 
-def _with_rate(rate: Tensor, rest: Tensor, like: Tensor) -> Tensor:
+def _with_rate(call: Call, rate: Tensor, rest: Tensor) -> Tensor:
     """Their sum. A rate that overflows outgrows the rest, which may have overflowed downwards."""
-    if has_headroom(like):
+    if call.can_widen:
         return rate + rest
     return torch.where((rate == math.inf) & ~is_nan(rest), rate, rate + rest)
 
@@ -44,28 +37,28 @@ def _with_rate(rate: Tensor, rest: Tensor, like: Tensor) -> Tensor:
 class PoissonNllLoss(PointwiseLoss):
     full: bool
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        count, rate = widen(_as_count(y)), times_exp(x, weight, like=x)
-        each = -widen(torch.where(count == 0, clamp_finite(x), x))
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        count, rate = call.widen(_as_count(y)), times_exp(call, x, weight)
+        each = -call.widen(torch.where(count == 0, clamp_finite(x), x))
         if self.full:
             each = each + gamma.log_factorial_over(clamp_finite(count), x.dtype)
             each = torch.where((count == math.inf) & ~is_nan(x), count, each)
-        rest = floored(_weighted(weight, count, each, like=x), weight, x, y)
-        total = _with_rate(rate, rest, like=x)
+        rest = floored(call, _weighted(call, weight, count, each), weight, x, y)
+        total = _with_rate(call, rate, rest)
         return torch.where((x == math.inf) & ~is_nan(y), x, total)
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         count = clamp_finite(_as_count(y))
         if wrt == 0:
-            return times_exp_sum(grad, x, x.new_ones(()), -count, like=x)
+            return times_exp_sum(call, grad, x, x.new_ones(()), -count)
         if self.full:
-            return grad * (gamma.log_factorial_slope(widen(count), x.dtype) - x)
+            return grad * (gamma.log_factorial_slope(call.widen(count), x.dtype) - x)
         return grad * -x
 
-    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
+    def term_zero_gradient_where(self, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
         return y < 0 if wrt else None
 
-    def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
+    def term_outside_domain(self, x: Tensor, y: Tensor) -> Tensor:
         return y < 0
 
 
@@ -75,9 +68,9 @@ class NegativeBinomial:
     Nothing is formed that grows with r, so the formulas tend to Poisson's.
     """
 
-    def __init__(self, x: Tensor, count: Tensor, s: Tensor) -> None:
-        self.like = x
-        self.x, self.k, self.s = (widen_always(clamp_finite(v)) for v in (x, _as_count(count), s))
+    def __init__(self, call: Call, x: Tensor, count: Tensor, s: Tensor) -> None:
+        self.call = call
+        self.x, self.k, self.s = (call.widen(clamp_finite(v)) for v in (x, _as_count(count), s))
         self.below = self.x < self.s
         self.lower = torch.where(self.below, self.x, self.s)
         self.gap = magnitude(clamp_finite(self.x - self.s))
@@ -96,11 +89,11 @@ class NegativeBinomial:
         return clamp_finite(self.k * half * half)
 
     def value(self, weight: Tensor) -> Tensor:
-        k, s, dtype = self.k, self.s, self.like.dtype
+        k, s, dtype = self.k, self.s, self.call.compute_dtype
         log_ratio, log_count = log1p(self.ratio), log1p(k)
         # r * log1p(mean / r), which is all there is for a count of 0.
         growth = torch.where(self.below, gamma.log1p_over(self.ratio), self.gap + log_ratio)
-        rate = times_exp(self.lower, weight, growth, like=self.like)
+        rate = times_exp(self.call, self.lower, weight, growth)
         # log1p(r / mean) - log1p(r / (k + 1)), without the s that both may hold.
         each = torch.minimum(s, log_count) - self.lower
         each = each + (log_ratio - log1p((-(s - log_count).abs()).exp()))
@@ -108,12 +101,12 @@ class NegativeBinomial:
         each = each - gamma.log_rising_remainder(k, self.inverse, dtype)
         share = self.count_over_shape()
         shift = torch.where(share > 1e30, k.log() - s, log1p(share))
-        return _with_rate(rate, _weighted(weight, k, each, self.like) + weight * shift, self.like)
+        return _with_rate(self.call, rate, _weighted(self.call, weight, k, each) + weight * shift)
 
     def by_mean(self, grad: Tensor) -> Tensor:
         scale = 1 / (1 + self.ratio)
         pull = torch.where(self.below, self.k, self.k * self.halves[0] * self.halves[1])
-        return times_exp_sum(grad, self.lower, scale, -pull * scale, self.like)
+        return times_exp_sum(self.call, grad, self.lower, scale, -pull * scale)
 
     def by_shape(self, grad: Tensor) -> Tensor:
         """Three parts, each of which falls as 1 / r: of the mean, of the count, and of both."""
@@ -132,33 +125,35 @@ class NegativeBinomial:
         mean_step, near = gamma.log1p_over(u), torch.where(u < 1, u, 0)
         shortfall = torch.where(u < 1, near * gamma.log1p_remainder(near), 1 - mean_step)
         z = y / (1 + u)
-        excess = z * gamma.digamma_excess(y, z, self.like.dtype)
+        excess = z * gamma.digamma_excess(y, z, self.call.compute_dtype)
         rise = first + steps * self.complement * (mean_step + excess)
         missing = steps * (y + self.complement * (shortfall - excess))
         missing = missing - torch.where(k < 1, first, 0)
 
         of_both = k * self.halves[0] * self.halves[1] * scale
         rest = torch.where(below, missing - of_both, of_both - rise)
-        return times_exp_sum(grad, exponent, of_mean, clamp_finite(rest), self.like)
+        return times_exp_sum(self.call, grad, exponent, of_mean, clamp_finite(rest))
 
 
 class NegativeBinomialNllLoss(PointwiseLoss):
-    arguments = ("input", "target", "log_shape")  # type: ignore[assignment]
+    arguments = ("input", "target", "log_shape")
 
-    def needs_headroom(self) -> bool:
+    def needs_float64(self) -> bool:
         return True
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor, s: Tensor) -> Tensor:
-        result = NegativeBinomial(x, y, s).value(weight)
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor, s: Tensor) -> Tensor:
+        result = NegativeBinomial(call, x, y, s).value(weight)
         impossible = (y > 0) & ((x == -math.inf) | (s == -math.inf))
         impossible = impossible | (y == math.inf) | ((x == math.inf) & (s > -math.inf))
         return torch.where(impossible & ~is_nan(result), math.inf, result)
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, s: Tensor) -> Tensor:
-        term = NegativeBinomial(x, y, s)
+    def term_gradient(
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, s: Tensor
+    ) -> Tensor:
+        term = NegativeBinomial(call, x, y, s)
         return term.by_shape(grad) if wrt else term.by_mean(grad)
 
-    def term_outside(self, x: Tensor, y: Tensor, s: Tensor) -> Tensor:
+    def term_outside_domain(self, x: Tensor, y: Tensor, s: Tensor) -> Tensor:
         return y < 0
 
 
@@ -195,8 +190,8 @@ def poisson_nll_loss(
         0, and any other gives inf, with slope ``-target``. A loss that doesn't fit saturates and
         keeps its gradient. A mean of nothing is 0.
     """
-    options = (check.flag("poisson_nll_loss", "full", full),)
-    return run_loss(PoissonNllLoss, options, input, target, reduction, mask, group)
+    op = PoissonNllLoss(reduction=reduction, full=check.flag("poisson_nll_loss", "full", full))
+    return run_loss(op, input, target, mask=mask, group=group)
 
 
 @public
@@ -239,5 +234,5 @@ def negative_binomial_nll_loss(
     name = "negative_binomial_nll_loss"
     check.target(name, input, target)
     log_shape = parameter(name, "log_shape", log_shape, input)
-    definition = NegativeBinomialNllLoss
-    return run_loss(definition, (), input, target.detach(), reduction, mask, group, log_shape)
+    op = NegativeBinomialNllLoss(reduction=reduction)
+    return run_loss(op, input, target.detach(), log_shape, mask=mask, group=group)

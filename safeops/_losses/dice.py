@@ -1,48 +1,56 @@
 """The Dice loss of segmentation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check, collective
-from .._engine.arithmetic import sum_along
-from .._engine.call import Call
-from .._engine.compat import detach
-from .._engine.definition import Operator
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.entry import run
-from .._engine.public import public
-from .._numerics.lengths import nonzero
+from .._engine import Call, WithStatistics, cast, check, collective, compat, public, run
+from .._engine.arithmetic import detach_where, one_if_zero, sum_along
 from .._numerics.product import product
-from .._numerics.rows import kept
-from .pointwise import Reduction, check_reduction
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from .._numerics.rows import Rows, has_weights, kept
+from .checks import check_reduction
+from .pointwise import Reduction
 
 
-def _as_probability(x: Tensor) -> Tensor:
-    """x within [0, 1], with slope 1 even beyond, so that second derivatives match the first."""
-    inside = x.clamp(0, 1)
-    return torch.where(inside == x, x, detach(inside)) if torch.is_grad_enabled() else inside
+class Segmentation(NamedTuple):
+    input: Tensor
+    target: Tensor
+    #: One element for each Dice score. A kernel merges axes, so only this shape tells it which of
+    #: them lie within one score.
+    regions: Tensor
+    mask: Tensor | None
 
 
-class DiceLoss(Operator):
-    """Two reductions in one operator, so that half types round once.
+class Scores(NamedTuple):
+    #: For each region: `Σx + Σy + smooth`, the Dice score, and 1 less that.
+    size: Tensor
+    score: Tensor
+    loss: Tensor
+    #: What the sum of the losses is divided by.
+    divisor: Tensor
 
-    The operands are input, target, `regions` and mask. `regions` has one element per Dice score.
-    Its shape tells a kernel, in which axes merge, the axes of one score from the others.
-    """
 
+def _probabilities(call: Call, x: Segmentation, p: Tensor) -> Tensor:
+    """The input or target within [0, 1], in the input's shape, and 0 where it is masked out."""
+    inside = p.clamp(0, 1)
+    if compat.may_run_backward():
+        # The slope of `clamp` on its bounds differs between versions of torch.
+        inside = torch.where(inside == p, p, compat.detach(inside))
+    return Rows(call, x.mask).keep(inside.expand_as(x.input))
+
+
+class DiceLoss(WithStatistics[Segmentation, Scores]):
+    """Two reductions in one operator, so that half types round once."""
+
+    Operands = Segmentation
     arguments = ("input", "target")
     is_loss = True
 
     smooth: float
-    mean: bool
+    reduction: str
     #: Whether a region spans the batch, and so all ranks of `group`.
     pooled: bool
 
@@ -53,88 +61,69 @@ class DiceLoss(Operator):
         return [dim for dim in call.dims if regions.shape[dim] != 1]
 
     def region_sum(self, call: Call, x: Tensor, regions: Tensor) -> Tensor:
-        total = sum_along(widen(x), self.within(call, regions))
+        total = sum_along(call.widen(x), self.within(call, regions))
         return collective.sum_across(total, call.group) if call.group and self.pooled else total
 
     def overall_sum(self, call: Call, x: Tensor, regions: Tensor) -> Tensor:
         total = sum_along(x, self.between(call, regions))
         return collective.sum_across(total, call.group) if call.group and not self.pooled else total
 
-    def unpack(self, call: Call, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
-        """The probabilities, with 0 where they are masked out, their weights, and `smooth`."""
-        x, y = _as_probability(x), _as_probability(y).expand_as(x)
-        if mask is None:
-            return x, y, None, self.smooth
-        x, y = torch.where(kept(mask), x, 0), torch.where(kept(mask), y, 0)
-        if not mask.is_floating_point():
-            return x, y, None, self.smooth
-        weights = widen(mask.clamp_min(0))
-        if has_headroom(x):
-            return x, y, weights, self.smooth
+    def weights(self, call: Call, x: Segmentation) -> tuple[Tensor | None, Any]:
+        """The mask's weights, if it has any, and `smooth` on the same scale."""
+        if not has_weights(x.mask):
+            return None, self.smooth
+        weights = call.widen(x.mask.clamp_min(0))
+        if call.can_widen:
+            return weights, self.smooth
         # Only weights whose sum could overflow are scaled down.
-        excess = (call.amax(weights.expand_as(x)) * 2.0**-32).clamp_min(1)
-        return x, y, weights / excess, excess.reciprocal() * self.smooth
+        excess = (call.amax(weights.expand_as(x.input)) * 2.0**-32).clamp_min(1)
+        return weights / excess, excess.reciprocal() * self.smooth
 
-    def statistics(
-        self, call: Call, x: Tensor, y: Tensor, regions: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        """Each region's denominator, its score and its loss; and what their sum is divided by."""
-        x, y, weights, smooth = self.unpack(call, x, y, mask)
+    def statistics(self, call: Call, x: Segmentation) -> Scores:
+        p, q = _probabilities(call, x, x.input), _probabilities(call, x, x.target)
+        weights, smooth = self.weights(call, x)
 
         def add_up(terms: Tensor) -> Tensor:
-            return self.region_sum(call, terms if weights is None else terms * weights, regions)
+            return self.region_sum(call, terms if weights is None else terms * weights, x.regions)
 
-        size = add_up(x + y) + smooth
-        divisor = nonzero(size)
-        if has_headroom(x):
-            score = (2 * add_up(widen(x) * y) + smooth) / divisor
+        size = add_up(p + q) + smooth
+        divisor, ones = one_if_zero(size), torch.ones_like(size)
+        if call.can_widen:
+            score = (2 * add_up(call.widen(p) * q) + smooth) / divisor
         else:
-            # The product of two faint probabilities would underflow.
-            share = (x if weights is None else x * weights) / divisor
-            score = (
-                2 * self.region_sum(call, share * y, regions)
-                + torch.ones_like(size) * smooth / divisor
-            )
+            # The product of two tiny probabilities would underflow.
+            share = (p if weights is None else p * weights) / divisor
+            score = 2 * self.region_sum(call, share * q, x.regions) + ones * smooth / divisor
         # 1 - score, free of cancellation.
-        loss = add_up(x * (1 - y) + y * (1 - x)) / divisor
-        ones = torch.ones_like(size)
-        return (
-            size,
-            score,
-            loss,
-            nonzero(self.overall_sum(call, ones, regions)) if self.mean else ones,
-        )
+        loss = add_up(p * (1 - q) + q * (1 - p)) / divisor
+        if self.reduction != "mean":
+            return Scores(size, score, loss, ones)
+        return Scores(size, score, loss, one_if_zero(self.overall_sum(call, ones, x.regions)))
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        _, _, regions, _, _, _, loss, number = operands
-        total = self.overall_sum(call, loss, regions)
-        return total / number if self.mean else total
+    def value(self, call: Call, x: Segmentation, stats: Scores) -> Tensor:
+        total = self.overall_sum(call, detach_where(stats.loss, stats.size == 0), x.regions)
+        return total / stats.divisor if self.reduction == "mean" else total
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        x, y, _, mask, size, score, _, number = operands
-        x, y, weights, _ = self.unpack(call, x, y, mask)
-        slope = score - 2 * (x if wrt else y)
-        if weights is not None:
-            slope = slope * weights
-        if has_headroom(x):
-            return cast(slope * (grad / (number * nonzero(size))), grad.dtype)
-        return product(slope / number, grad, over=(nonzero(size),))
+    def gradient(self, call: Call, wrt: int, grad: Any, x: Segmentation, stats: Scores) -> Tensor:
+        slope = stats.score - 2 * _probabilities(call, x, x.input if wrt else x.target)
+        weights, _ = self.weights(call, x)
+        slope = slope if weights is None else slope * weights
+        if call.can_widen:
+            return cast(slope * (grad / (stats.divisor * one_if_zero(stats.size))), grad.dtype)
+        return product(call, slope / stats.divisor, grad, over=(one_if_zero(stats.size),))
 
-    def flat(self, call: Call, wrt: int, x: Tensor, y: Tensor, *rest: Tensor) -> Tensor:
-        _, mask, size, score, *_ = rest
+    def zero_gradient_where(self, call: Call, wrt: int, x: Segmentation, stats: Scores) -> Tensor:
         if wrt:
-            beyond = (y < 0) | (y > 1)
+            beyond = (x.target < 0) | (x.target > 1)
         else:
             # Past an edge the gradient stays only where it leads back.
-            rising = score >= 2 * y.clamp(0, 1)
-            beyond = ((x < 0) & rising) | ((x > 1) & ~rising)
-        flat = beyond | (size == 0)
-        return flat if mask is None else flat | ~kept(mask)
+            rising = stats.score >= 2 * x.target.clamp(0, 1)
+            beyond = ((x.input < 0) & rising) | ((x.input > 1) & ~rising)
+        return Rows(call, x.mask).or_masked_out(beyond | (stats.size == 0))
 
-    def outside(self, call: Call, x: Tensor, y: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-        _, mask, size, *_ = rest
-        beyond = (x < 0) | (x > 1) | (y < 0) | (y > 1)
-        return size == 0, beyond if mask is None else beyond & kept(mask)
+    def outside_domain(self, call: Call, x: Segmentation, stats: Scores) -> tuple[Tensor, Tensor]:
+        beyond = (x.input < 0) | (x.input > 1) | (x.target < 0) | (x.target > 1)
+        return stats.size == 0, beyond if x.mask is None else beyond & kept(x.mask)
 
 
 @public
@@ -186,12 +175,7 @@ def dice_loss(
         losses = dice_loss(input, target, dim=dim, smooth=smooth, reduction="none", mask=mask)
         return losses.mean() if reduction == "mean" else losses.sum()
     pooled = group_name is not None and (not axes or axes[0] in dims)
-    return run(
-        DiceLoss(smooth, reduction == "mean", pooled),
-        input,
-        target,
-        input.new_zeros(shape, dtype=torch.int32),
-        check.mask(name, mask, input.shape, weights=True),
-        dims=dims if reduction == "none" else axes,
-        group=group_name,
-    )
+    op = DiceLoss(smooth=smooth, reduction=reduction, pooled=pooled)
+    regions = input.new_zeros(shape, dtype=torch.int32)
+    x = Segmentation(input, target, regions, check.mask(name, mask, input.shape, weights=True))
+    return run(op, *x, dims=dims if reduction == "none" else axes, group=group_name)

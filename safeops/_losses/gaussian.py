@@ -1,62 +1,67 @@
 """The negative log-likelihood of a normal distribution."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
-from .._engine.dtypes import cast
-from .._engine.public import public
-from .._numerics.normal import LOG_ROOT_2_PI
-from .._numerics.residual import Residual
-from .companions import parameter
+from .._engine import Call, cast, check, public
+from .._numerics.normal import LOG_ROOT_2_PI, Residual
+from .checks import parameter
 from .pointwise import PointwiseLoss, Reduction, floored, run_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 P = ParamSpec("P")
 
 
 class GaussianNllLoss(PointwiseLoss):
-    arguments = ("input", "target", "log_var")  # type: ignore[assignment]
+    arguments = ("input", "target", "log_var")
 
     full: bool
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor, log_var: Tensor) -> Tensor:
-        residual = Residual(x, y, log_var)
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor, log_var: Tensor) -> Tensor:
+        residual = Residual(call, x, y, log_var)
         misfit, width = residual.half_square(weight), weight * 0.5 * log_var
         width = width + weight * LOG_ROOT_2_PI if self.full else width
-        total = floored(width, weight, log_var, log_var) + misfit
+        total = floored(call, width, weight, log_var, log_var) + misfit
         return torch.where((log_var == -math.inf) & ((x - y).abs() > 0), math.inf, total)
 
     def term_gradient(
-        self, wrt: int, grad: Tensor, x: Tensor, y: Tensor, log_var: Tensor
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, log_var: Tensor
     ) -> Tensor:
-        residual = Residual(x, y, log_var)
+        residual = Residual(call, x, y, log_var)
         if wrt == 2:
             return grad * 0.5 - cast(residual.half_square(grad), grad.dtype)
         slope = cast(residual.slope(grad), grad.dtype)
         return -slope if wrt else slope
 
 
+def _as_log_var(var: object, input: object) -> str:
+    """The code that means what `var` does in torch."""
+    if not isinstance(var, Tensor):
+        return "math.log(var)"
+    # torch gives such a variance to each row, where broadcasting would give it to each column.
+    per_row = isinstance(input, Tensor) and var.ndim > 0 and var.shape == input.shape[:-1]
+    return "var.log().unsqueeze(-1)" if per_row else "var.log()"
+
+
 def refuses_var(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Answers torch's call, with `var` by name or as a further positional argument."""
+    """Explains what to pass if it gets torch's `var`, by name or by position."""
     positional = function.__code__.co_argcount
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         if len(args) > positional or "var" in kwargs:
+            input = args[positional - 2] if len(args) > positional - 2 else kwargs.get("input")
+            var = args[positional] if len(args) > positional else kwargs["var"]
             raise TypeError(
                 "gaussian_nll_loss: takes log_var by name, got var or a third positional argument. "
                 "A variance at or below 0 has no gradient to come back with, so predict its "
-                "logarithm and pass log_var=. For a fixed variance, pass log_var=var.log()."
+                "logarithm and pass log_var=. For a fixed variance, pass "
+                f"log_var={_as_log_var(var, input)}."
             )
         return function(*args, **kwargs)
 
@@ -101,5 +106,5 @@ def gaussian_nll_loss(
     """
     name = "gaussian_nll_loss"
     log_var = parameter(name, "log_var", log_var, input)
-    options = (check.flag(name, "full", full),)
-    return run_loss(GaussianNllLoss, options, input, target, reduction, mask, group, log_var)
+    op = GaussianNllLoss(reduction=reduction, full=check.flag(name, "full", full))
+    return run_loss(op, input, target, log_var, mask=mask, group=group)

@@ -1,23 +1,19 @@
 """The Kullback-Leibler divergence between given probabilities."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
+from .._engine import Call, cast, check, public
 from .._engine.arithmetic import clamp_finite, is_infinite
-from .._engine.call import Call
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.public import public
+from .._engine.trees import tree_map
+from .._numerics.aggregate import Summands, Total
 from .._numerics.product import product
-from .pointwise import PointwiseLoss, check_reduction, floored, run_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from .checks import check_reduction
+from .pointwise import PointwiseLoss, floored, run_loss
 
 KlReduction = Literal["mean", "batchmean", "sum", "none"]
 KL_MEANS = ("mean", "batchmean")
@@ -28,56 +24,55 @@ class KlDiv(PointwiseLoss):
     #: For "batchmean", how many terms make one sample.
     sample_size: float | None
 
-    def statistics(self, call: Call, *operands: Any) -> tuple[Tensor, ...]:
+    def statistics(self, call: Call, x: Summands) -> Total:
         if self.sample_size is None:
-            return super().statistics(call, *operands)
+            return super().statistics(call, x)
         if call.group is None:
-            return (super().statistics(call, *operands)[0] / self.sample_size,)
+            return tree_map(lambda terms: terms / self.sample_size, super().statistics(call, x))
         # Each rank's samples may have another length.
-        x, mask = operands[0], operands[-1]
-        return (call.sum(self.weights(call, x, mask).expand_as(x) / self.sample_size),)
+        return Total(call.sum(self.weights(call, x).expand_as(x.input) / self.sample_size))
 
-    def needs_headroom(self) -> bool:
+    def needs_float64(self) -> bool:
         # A float32 logarithm would drown the small `log_ratio` of a good prediction.
         return not self.log_target
 
     def impossible(self, y: Tensor) -> Tensor:
         return y == -math.inf if self.log_target else y <= 0
 
-    def log_ratio(self, x: Tensor, y: Tensor) -> Tensor:
+    def log_ratio(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
         """`log(target) - input` in the widest float, since it cancels near the optimum."""
         impossible = self.impossible(y)
-        y = widen(torch.where(impossible, 1, y))
+        y = call.widen(torch.where(impossible, 1, y))
         return (y if self.log_target else y.log()) - torch.where(impossible, clamp_finite(x), x)
 
-    def times_target(self, y: Tensor, *factors: Tensor) -> Tensor:
+    def times_target(self, call: Call, y: Tensor, *factors: Tensor) -> Tensor:
         """The product of the target's probability and finite factors."""
         if not self.log_target:
-            return product(*factors, y.clamp_min(0))
+            return product(call, *factors, y.clamp_min(0))
         root = clamp_finite((clamp_finite(y) * 0.5).exp())
-        return product(*factors, root, root)
+        return product(call, *factors, root, root)
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        ratio = self.log_ratio(x, y)
-        if has_headroom(x) and not self.log_target:
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        ratio = self.log_ratio(call, x, y)
+        if call.can_widen and not self.log_target:
             return weight * y.clamp_min(0) * ratio
-        term = floored(self.times_target(y, weight, clamp_finite(ratio)), weight, x, y)
+        term = floored(call, self.times_target(call, y, weight, clamp_finite(ratio)), weight, x, y)
         return torch.where(is_infinite(ratio) & (is_infinite(x) | is_infinite(y)), ratio, term)
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         if wrt == 0:
             if self.log_target:
                 root = clamp_finite((clamp_finite(y) * 0.5).exp())
                 return -grad * root * root
             return -grad * clamp_finite(y)
-        slope = clamp_finite(self.log_ratio(x, y) + 1)
-        result = self.times_target(y, grad, slope) if self.log_target else grad * slope
+        slope = clamp_finite(self.log_ratio(call, x, y) + 1)
+        result = self.times_target(call, y, grad, slope) if self.log_target else grad * slope
         return cast(result, grad.dtype)
 
-    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
+    def term_zero_gradient_where(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
         return self.impossible(y)
 
-    def term_outside(self, x: Tensor, y: Tensor) -> Tensor | None:
+    def term_outside_domain(self, x: Tensor, y: Tensor) -> Tensor | None:
         return None if self.log_target else y < 0
 
 
@@ -125,5 +120,6 @@ def kl_div(
     if reduction == "batchmean":
         reduction = "mean"
         sample_size = 1.0 * max(1, math.prod(input.shape[1:]))
-    options = check.flag(name, "log_target", log_target), sample_size
-    return run_loss(KlDiv, options, input, target, reduction, mask, group)
+    log_target = check.flag(name, "log_target", log_target)
+    op = KlDiv(reduction=reduction, log_target=log_target, sample_size=sample_size)
+    return run_loss(op, input, target, mask=mask, group=group)

@@ -1,7 +1,5 @@
 """The base of the modules in `safeops.nn`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._engine import check
-from .pointwise import check_reduction
+from .checks import check_reduction
 
 # Buffers, as in torch, so that they follow `.to()` and are in the state dict.
 _TENSOR_OPTIONS = ("weight", "pos_weight")

@@ -1,59 +1,51 @@
 """Losses on the difference between prediction and target."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
+from .._engine import Call, check, public
 from .._engine.arithmetic import clamp_finite, is_infinite, is_nan
-from .._engine.dtypes import has_headroom, widen
-from .._engine.public import public
 from .._numerics.elementary import log_cosh, tanh
 from .pointwise import PointwiseLoss, Reduction, run_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 # Outside these, logcosh(d) is d**2 / 2 or abs(d) to the last bit of any float type.
 _QUADRATIC_BELOW, _LINEAR_ABOVE = 1e-9, 1e18
 
 
-def _times_gap(factor: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _times_gap(call: Call, factor: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """`factor * (x - y)` in the widest float, even where the difference alone overflows."""
-    if has_headroom(x):
-        return factor * (widen(x) - widen(y))
+    if call.can_widen:
+        return factor * (call.widen(x) - call.widen(y))
     overflows = is_infinite(x - y)
     half = torch.where(overflows, 0.5, torch.ones_like(x))
     return factor * (x * half - y * half) / half
 
 
 def _by(wrt: int, gradient: Tensor) -> Tensor:
-    """The input's gradient, as that of input `wrt`."""
+    """The gradient of the input, or its negative for the target."""
     return -gradient if wrt else gradient
 
 
 class MseLoss(PointwiseLoss):
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return _times_gap(_times_gap(weight, x, y), x, y)
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return _times_gap(call, _times_gap(call, weight, x, y), x, y)
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         overflows = is_infinite(x - y)
         gap = torch.where(overflows, clamp_finite(x * 0.5 - y * 0.5), x - y)
         return _by(wrt, grad * gap * torch.where(overflows, 4, 2 * torch.ones_like(gap)))
 
 
 class L1Loss(PointwiseLoss):
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return _times_gap(weight, x, y).abs()
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return _times_gap(call, weight, x, y).abs()
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         gap = x - y
         return _by(wrt, grad * torch.where(is_nan(gap), gap, gap.sign()))
 
-    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
+    def term_zero_gradient_where(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
         return x - y == 0
 
 
@@ -63,17 +55,17 @@ class HuberLoss(PointwiseLoss):
     def capped(self, x: Tensor, y: Tensor) -> Tensor:
         return (x - y).clamp(-self.delta, self.delta)
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         # At half the size, the difference can't overflow.
         capped = self.capped(x, y)
         return weight * capped * (x * 0.5 - y * 0.5 - capped * 0.25) * 2
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return _by(wrt, grad * self.capped(x, y))
 
 
 class LogcoshLoss(PointwiseLoss):
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         size = (x - y).abs()
         # Two factors, neither of which underflows or overflows with the difference.
         small, large = size < _QUADRATIC_BELOW, size > _LINEAR_ABOVE
@@ -81,7 +73,7 @@ class LogcoshLoss(PointwiseLoss):
         second = torch.where(large, 2, torch.where(small, size * 0.5, 1))
         return weight * torch.where(small, size, first) * second
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return _by(wrt, grad * tanh(x - y))
 
 
@@ -116,7 +108,7 @@ def mse_loss(
     Edges:
         A mean of nothing is 0. A loss too large for the dtype saturates and keeps its gradient.
     """
-    return run_loss(MseLoss, (), input, target, reduction, mask, group)
+    return run_loss(MseLoss(reduction=reduction), input, target, mask=mask, group=group)
 
 
 @public
@@ -149,7 +141,7 @@ def l1_loss(
     Edges:
         The gradient is 0 where input equals target. A mean of nothing is 0.
     """
-    return run_loss(L1Loss, (), input, target, reduction, mask, group)
+    return run_loss(L1Loss(reduction=reduction), input, target, mask=mask, group=group)
 
 
 @public
@@ -185,8 +177,8 @@ def huber_loss(
     Edges:
         An infinite difference gives inf, with slope ``±delta``. A mean of nothing is 0.
     """
-    options = (check.number("huber_loss", "delta", delta, above=0),)
-    return run_loss(HuberLoss, options, input, target, reduction, mask, group)
+    op = HuberLoss(reduction=reduction, delta=check.number("huber_loss", "delta", delta, above=0))
+    return run_loss(op, input, target, mask=mask, group=group)
 
 
 @public
@@ -218,4 +210,4 @@ def logcosh_loss(
     Edges:
         An infinite difference gives inf, with slope ±1. A mean of nothing is 0.
     """
-    return run_loss(LogcoshLoss, (), input, target, reduction, mask, group)
+    return run_loss(LogcoshLoss(reduction=reduction), input, target, mask=mask, group=group)

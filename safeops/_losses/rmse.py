@@ -1,97 +1,67 @@
 """The root of the mean squared error."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from typing import TYPE_CHECKING, Any
-
-import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.dtypes import cast, has_headroom, wide_dtype, widen
-from .._engine.entry import run
-from .._engine.public import public
-from .._numerics.lengths import Lengths, difference, nonzero, shrinkage_of
-from .._numerics.rows import kept
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from .._engine import Call, WithStatistics, cast, check, public, run
+from .._engine.arithmetic import one_if_zero
+from .._numerics.lengths import Lengths, Norm, difference, prescale_for
+from .._numerics.rows import MaskedPair, Rows, has_weights
 
 
-class RmseLoss(Operator):
+class Errors(NamedTuple):
+    #: What the differences were multiplied by, so that none overflows.
+    prescale: Tensor
+    norm: Norm
+    #: The sum of the weights.
+    weight: Tensor
+
+
+class RmseLoss(WithStatistics[MaskedPair, Errors]):
     """The norm of the differences, each times its weight's root, over the root of the count."""
 
     arguments = ("input", "target")
+    Operands = MaskedPair
     is_loss = True
 
-    def used(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        if mask is None:
-            return x, y
-        return torch.where(kept(mask), x, 0), torch.where(kept(mask), y, 0)
+    def statistics(self, call: Call, x: MaskedPair) -> Errors:
+        rows, roots = Rows(call, x.mask), _root_weights(call, x)
+        prescale = prescale_for(call, rows.keep(x.input), rows.keep(x.target))
+        norm = Lengths(call).measure(_weighted_errors(call, x, prescale))
+        weight = rows.count(x.input) if roots is None else call.sum(roots * roots)
+        return Errors(prescale, norm, weight)
 
-    def root_weights(self, call: Call, x: Tensor, mask: Tensor | None) -> Tensor | None:
-        if mask is None or not mask.is_floating_point():
-            return None
-        roots = widen(mask.clamp_min(0)).sqrt().expand_as(x)
-        return roots if has_headroom(x) else roots / Lengths(call).peak(roots)
+    def value(self, call: Call, x: MaskedPair, stats: Errors) -> Tensor:
+        return Lengths(call).length(stats.norm, stats.weight, stats.prescale)
 
-    def errors(
-        self, call: Call, x: Tensor, y: Tensor, mask: Tensor | None, shrinkage: Tensor
-    ) -> Tensor:
-        gap, roots = difference(*self.used(x, y, mask), shrinkage), self.root_weights(call, x, mask)
-        return gap if roots is None else gap * roots
-
-    def count(self, call: Call, x: Tensor, mask: Tensor | None) -> Tensor:
-        if (roots := self.root_weights(call, x, mask)) is not None:
-            return call.sum(roots * roots)
-        if mask is not None:
-            return call.sum(mask.expand_as(x).to(x.dtype))
-        return call.sum(x.new_ones((), dtype=wide_dtype(x)).expand_as(x))
-
-    def statistics(
-        self, call: Call, x: Tensor, y: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        shrinkage = shrinkage_of(call, *self.used(x, y, mask))
-        return (
-            shrinkage,
-            *Lengths(call).measure(self.errors(call, x, y, mask, shrinkage)),
-            self.count(call, x, mask),
-        )
-
-    def value(
-        self, call: Call, x: Tensor, y: Tensor, mask: Tensor | None, *statistics: Tensor
-    ) -> Tensor:
-        shrinkage, scale, total, count = statistics
-        return Lengths(call).length(scale, total, count, shrinkage)
-
-    def gradient(
-        self,
-        call: Call,
-        wrt: int,
-        grad: Tensor,
-        x: Tensor,
-        y: Tensor,
-        mask: Tensor | None,
-        *statistics: Tensor,
-    ) -> Tensor:
-        shrinkage, scale, total, count = statistics
-        slope = Lengths(call).scaled(self.errors(call, x, y, mask, shrinkage), scale)
-        if (roots := self.root_weights(call, x, mask)) is not None:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: MaskedPair, stats: Errors) -> Tensor:
+        slope = Lengths(call).scaled(_weighted_errors(call, x, stats.prescale), stats.norm.scale)
+        if (roots := _root_weights(call, x)) is not None:
             slope = slope * roots
-        result = cast(slope * (nonzero(total).rsqrt() * nonzero(count).rsqrt()) * grad, grad.dtype)
+        factor = one_if_zero(stats.norm.total).rsqrt() * one_if_zero(stats.weight).rsqrt()
+        result = cast(slope * factor * grad, grad.dtype)
         return -result if wrt else result
 
-    def flat(
-        self, call: Call, wrt: int, x: Tensor, y: Tensor, mask: Tensor | None, *stats: Tensor
-    ) -> Tensor:
-        perfect = stats[2] == 0
-        return perfect if mask is None else perfect | ~kept(mask)
+    def zero_gradient_where(self, call: Call, wrt: int, x: MaskedPair, stats: Errors) -> Tensor:
+        return Rows(call, x.mask).or_masked_out(stats.norm.total == 0)
 
-    def outside(self, call: Call, *operands: Any) -> Tensor:
-        count: Tensor = operands[-1]
-        return count == 0
+    def outside_domain(self, call: Call, x: MaskedPair, stats: Errors) -> Tensor:
+        return stats.weight == 0
+
+
+def _root_weights(call: Call, x: MaskedPair) -> Tensor | None:
+    if not has_weights(x.mask):
+        return None
+    roots = call.widen(x.mask.clamp_min(0)).sqrt().expand_as(x.input)
+    return roots if call.can_widen else roots / Lengths(call).peak(roots)
+
+
+def _weighted_errors(call: Call, x: MaskedPair, prescale: Tensor) -> Tensor:
+    rows, roots = Rows(call, x.mask), _root_weights(call, x)
+    gap = difference(call, rows.keep(x.input), rows.keep(x.target), prescale)
+    return gap if roots is None else gap * roots
 
 
 @public
@@ -123,11 +93,5 @@ def rmse_loss(
     """
     name = "rmse_loss"
     check.target(name, input, target)
-    return run(
-        RmseLoss(),
-        input,
-        target,
-        check.mask(name, mask, input.shape, weights=True),
-        dims=tuple(range(-input.ndim, 0)),
-        group=check.group(name, group),
-    )
+    mask, dims = check.mask(name, mask, input.shape, weights=True), tuple(range(-input.ndim, 0))
+    return run(RmseLoss(), input, target, mask, dims=dims, group=check.group(name, group))

@@ -1,65 +1,58 @@
 """Entropy and KL divergence, straight from logits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check
+from .._engine import Call, WithStatistics, cast, check, public, run, run_masked
 from .._engine.arithmetic import clamp_finite, is_nan
-from .._engine.call import Call
-from .._engine.dtypes import cast, has_headroom
-from .._engine.entry import run, run_masked
-from .._engine.public import public
-from .._numerics.distribution import (
-    SUMMARY_SIZE,
-    UNDERFLOW,
-    Distribution,
-    LogSpaceOperator,
-    bounded,
-    softmax_of,
-)
+from .._numerics.distribution import UNDERFLOW, Distribution, LogSpaceOperator, Summary, softmax_of
 from .._numerics.elementary import Series
-from .._numerics.rows import RowOperator, rows_of
+from .._numerics.rows import Masked, MaskedPair, rows_of
 
 _SERIES_BELOW = 0.5
 # (exp(-u) - 1 + u) / u**2 in that range.
 _remainder = Series(lambda k: (-1) ** k / math.factorial(k + 2), 7, 13)
 
 
-class SoftmaxEntropy(LogSpaceOperator):
+class Entropy(NamedTuple):
+    summary: Summary
+    #: E[x - peak].
+    mean_gap: Tensor
+
+
+class SoftmaxEntropy(LogSpaceOperator[Entropy]):
     """log(total) - E[x - peak], of which neither term is negative."""
 
     is_loss = True
 
-    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        softmax = softmax_of(call, x, mask)
+    def statistics(self, call: Call, x: Masked) -> Entropy:
+        softmax = softmax_of(call, x)
         gaps = softmax.rows.sum(softmax.mass() * softmax.gap().clamp_min(-UNDERFLOW))
-        return *softmax.summary, gaps / softmax.total()
+        return Entropy(softmax.summary, gaps / softmax.total())
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        return softmax_of(call, *operands).log_total() - operands[-1]
+    def value(self, call: Call, x: Masked, stats: Entropy) -> Tensor:
+        return softmax_of(call, x, stats.summary).log_total() - stats.mean_gap
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = softmax_of(call, *operands)
-        excess = softmax.each(operands[-1]) - softmax.gap().clamp_min(-UNDERFLOW)
-        return softmax.mass() * excess * softmax.rows.keep(softmax.each(grad / softmax.total()))
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, stats: Entropy) -> Tensor:
+        softmax = softmax_of(call, x, stats.summary)
+        excess = softmax.per_row(stats.mean_gap) - softmax.gap().clamp_min(-UNDERFLOW)
+        return softmax.mass() * excess * softmax.rows.keep(softmax.per_row(grad / softmax.total()))
 
 
 class Comparison:
     """p = softmax(input) beside q = softmax(target), by way of u = log(q / p)."""
 
     def __init__(self, p: Distribution, q: Distribution, log_totals: Tensor) -> None:
-        self.p, self.q = p, q
+        self.p, self.q, dtype = p, q, p.logits.dtype
         # Halved, so that it fits however far apart the logits are.
-        depths = clamp_finite(p.depth(0.5)) - clamp_finite(q.depth(0.5))
-        if not has_headroom(p.logits):
-            depths = depths + (p.half_depth_error() - q.half_depth_error())
-        self.half_ratio = bounded(depths + log_totals * 0.5, p.logits.dtype)
+        depths = clamp_finite(p.below_peak(0.5)) - clamp_finite(q.below_peak(0.5))
+        if not p.call.can_widen:
+            depths = depths + (p.below_peak_error() - q.below_peak_error())
+        self.half_ratio = cast(clamp_finite(depths + log_totals * 0.5, dtype), dtype)
         self.close = self.half_ratio.abs() < _SERIES_BELOW / 2
         self.small_ratio = torch.where(self.close, self.half_ratio, 0) * 2
 
@@ -77,50 +70,60 @@ class Comparison:
     def difference(self) -> Tensor:
         """p - q."""
         factor = torch.where(self.close, self.curvature() - self.small_ratio, -1)
-        return self.q.fresh_probabilities() * factor + torch.where(
-            self.close, 0, self.p.fresh_probabilities()
-        )
+        apart = torch.where(self.close, 0, self.p.fresh_probabilities())
+        return self.q.fresh_probabilities() * factor + apart
 
 
-class SoftmaxKl(RowOperator):
-    """After both summaries come log(p's total / q's), half the result, and whether it is inf."""
+class Divergence(NamedTuple):
+    p: Summary
+    q: Summary
+    #: log(p's total / q's).
+    log_totals: Tensor
+    #: Half the result, which fits where that doesn't.
+    half: Tensor
+    #: 1 where q has a class that is impossible under p, which makes the result inf.
+    unsupported: Tensor
 
+
+def _softmaxes(
+    call: Call, x: MaskedPair, p: Summary | None = None, q: Summary | None = None
+) -> tuple[Distribution, Distribution]:
+    rows = rows_of(call, x.mask)
+    return Distribution(rows, x.input, p), Distribution(rows, x.target.expand_as(x.input), q)
+
+
+class SoftmaxKl(WithStatistics[MaskedPair, Divergence]):
     arguments = ("input", "target")
+    Operands = MaskedPair
     is_loss = True
 
-    def _pair(
-        self, call: Call, x: Tensor, target: Tensor, mask: Any, *statistics: Tensor
-    ) -> tuple[Distribution, Distribution]:
-        rows = rows_of(call, mask)
-        p = Distribution(rows, x, statistics)
-        return p, Distribution(rows, target.expand_as(x), statistics[SUMMARY_SIZE:])
-
-    def statistics(self, call: Call, *operands: Any) -> tuple[Tensor, ...]:
-        p, q = self._pair(call, *operands)
+    def statistics(self, call: Call, x: MaskedPair) -> Divergence:
+        p, q = _softmaxes(call, x)
         log_totals = p.log_total_over(q)
         half = p.rows.sum(Comparison(p, q, log_totals).half_terms())
         unsupported = p.rows.amax(cast(p.is_impossible() & ~q.is_impossible(), p.logits.dtype))
-        return *p.summary, *q.summary, log_totals, clamp_finite(half), unsupported
+        return Divergence(p.summary, q.summary, log_totals, clamp_finite(half), unsupported)
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        half, unsupported = operands[-2:]
-        result = torch.where((unsupported > 0) & ~is_nan(half), math.inf, clamp_finite(half * 2))
-        return torch.where(self.pole(call, *operands) & ~is_nan(half), 0, result)
+    def value(self, call: Call, x: MaskedPair, kl: Divergence) -> Tensor:
+        is_number = ~is_nan(kl.half)
+        result = torch.where((kl.unsupported > 0) & is_number, math.inf, clamp_finite(kl.half * 2))
+        return torch.where(self.pole(call, x, kl) & is_number, 0, result)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        p, q = self._pair(call, *operands)
-        comparison, grad = Comparison(p, q, operands[-3]), p.rows.keep(grad)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: MaskedPair, kl: Divergence) -> Tensor:
+        p, q = _softmaxes(call, x, kl.p, kl.q)
+        comparison, grad = Comparison(p, q, kl.log_totals), p.rows.keep(grad)
         if wrt == 0:
             return comparison.difference() * grad
         # Not q * (u - result), which cancels where q is near 1.
-        return q.pull_probabilities(comparison.half_ratio, q.fresh_probabilities()) * grad * 2
+        return q.softmax_backward(comparison.half_ratio, q.fresh_probabilities()) * grad * 2
 
-    def pole(self, call: Call, *operands: Any) -> Tensor:
-        return self._pair(call, *operands)[1].is_empty()
+    def pole(self, call: Call, x: MaskedPair, kl: Divergence) -> Tensor:
+        _, q = _softmaxes(call, x, kl.p, kl.q)
+        return q.is_empty()
 
-    def flat(self, call: Call, wrt: int, *operands: Any) -> Tensor:
-        p, q = self._pair(call, *operands)
-        return q.logits == -math.inf if wrt else p.rows.or_dropped(q.is_empty())
+    def zero_gradient_where(self, call: Call, wrt: int, x: MaskedPair, kl: Divergence) -> Tensor:
+        p, q = _softmaxes(call, x, kl.p, kl.q)
+        return q.logits == -math.inf if wrt else p.rows.or_masked_out(q.is_empty())
 
 
 @public

@@ -1,23 +1,16 @@
 """The loss between square roots, which suits counts and photon noise."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
+from .._engine import Call, cast, check, public
 from .._engine.arithmetic import clamp_finite, is_nan
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.public import public
 from .._numerics.elementary import root
 from .._numerics.product import product
 from .pointwise import PointwiseLoss, Reduction, run_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def _root_difference(x: Tensor, y: Tensor) -> Tensor:
@@ -31,38 +24,39 @@ class SqrtDiffLoss(PointwiseLoss):
     quartic: float
     max_slope: float | None
 
-    def term(self, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term(self, call: Call, weight: Tensor, x: Tensor, y: Tensor) -> Tensor:
         d = _root_difference(x, y)
-        if has_headroom(d):
-            growth = 1 + self.quartic * widen(clamp_finite(d)).square()
-            return weight * (widen(d).square() * growth - x.clamp_max(0))
+        if call.can_widen:
+            growth = 1 + self.quartic * call.widen(clamp_finite(d)).square()
+            return weight * (call.widen(d).square() * growth - x.clamp_max(0))
         square = weight * d * d
         fourth = self.quartic * clamp_finite(square) * clamp_finite(d * d)
         return square + fourth - weight * x.clamp_max(0)
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         # All but the last factor is the same for both inputs, so a kernel computes it once.
-        finite = clamp_finite(x), clamp_finite(y)
-        d = _root_difference(*finite)
-        own_root = torch.where(finite[wrt] <= 0, 1, root(finite[wrt]))
+        finite_x, finite_y = clamp_finite(x), clamp_finite(y)
+        d, own = _root_difference(finite_x, finite_y), finite_y if wrt else finite_x
+        own_root = torch.where(own <= 0, 1, root(own))
         own_root = -own_root if wrt else own_root
         scale = grad if self.max_slope is None else torch.ones_like(grad)
-        if has_headroom(d):
-            pull = product(scale, d, 1 + 2 * self.quartic * widen(d).square())
+        if call.can_widen:
+            pull = product(call, scale, d, 1 + 2 * self.quartic * call.widen(d).square())
             result = cast(pull * own_root.reciprocal(), grad.dtype)
         else:
-            cubic = product(scale, d, d, d, 2 * self.quartic * torch.ones_like(d), over=(own_root,))
-            result = product(scale, d, over=(own_root,)) + cubic
+            twice = 2 * self.quartic * torch.ones_like(d)
+            cubic = product(call, scale, d, d, d, twice, over=(own_root,))
+            result = product(call, scale, d, over=(own_root,)) + cubic
         if wrt == 0:
             result = torch.where((x <= 0) & ~is_nan(y), -scale, result)
         if self.max_slope is None:
             return result
         return grad * result.clamp(-self.max_slope, self.max_slope)
 
-    def term_flat(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
+    def term_zero_gradient_where(self, wrt: int, x: Tensor, y: Tensor) -> Tensor:
         return y <= 0 if wrt else (x == 0) & (y <= 0)
 
-    def term_outside(self, x: Tensor, y: Tensor) -> Tensor:
+    def term_outside_domain(self, x: Tensor, y: Tensor) -> Tensor:
         return (x < 0) | (y < 0)
 
 
@@ -103,8 +97,7 @@ def sqrt_diff_loss(
         plus ``abs(input)``, so the slope at and below 0 is -1 and leads back. It is 0 where the
         input is 0 and the target is at or below 0. A mean of nothing is 0.
     """
-    options = (
-        check.number("sqrt_diff_loss", "quartic", quartic, at_least=0),
-        check.optional_number("sqrt_diff_loss", "max_slope", max_slope, above=0),
-    )
-    return run_loss(SqrtDiffLoss, options, input, target, reduction, mask, group)
+    quartic = check.number("sqrt_diff_loss", "quartic", quartic, at_least=0)
+    max_slope = check.optional_number("sqrt_diff_loss", "max_slope", max_slope, above=0)
+    op = SqrtDiffLoss(reduction=reduction, quartic=quartic, max_slope=max_slope)
+    return run_loss(op, input, target, mask=mask, group=group)

@@ -1,13 +1,9 @@
 """The log-probabilities of a language model's tokens."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from .._engine import check
-from .._engine.public import public
-from .classification import Batch, run_class_loss
-from .cross_entropy import CrossEntropy
+from .._engine import Call, check, public
+from .cross_entropy import Batch, CrossEntropy, run_class_loss
 
 
 class TokenLogProbs(CrossEntropy):
@@ -15,8 +11,8 @@ class TokenLogProbs(CrossEntropy):
 
     returns_float32 = True
 
-    def row_weights(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        weights, counts = super().row_weights(batch)
+    def row_weights(self, call: Call, x: Batch) -> tuple[Tensor, Tensor]:
+        weights, counts = super().row_weights(call, x)
         return -weights, counts
 
 
@@ -56,6 +52,8 @@ def token_log_probs(
             f"vocabulary, got input {tuple(input.shape)} and target {tuple(target.shape)}. "
             "For the next token, pass logits[:, :-1] and tokens[:, 1:]."
         )
-    op = TokenLogProbs(False, check.integer(name, "ignore_index", ignore_index))
-    logits = input.movedim(-1, 1) if input.ndim > 2 else input
-    return run_class_loss(op, logits, target, None, "none", mask, None)
+    ignore_index = check.integer(name, "ignore_index", ignore_index)
+    op = TokenLogProbs(reduction="none", ignore_index=ignore_index)
+    # The older ONNX exporter writes an invalid model for a negative axis here.
+    logits = input.movedim(input.ndim - 1, 1) if input.ndim > 2 else input
+    return run_class_loss(op, logits, target, weight=None, mask=mask, group=None)

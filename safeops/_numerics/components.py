@@ -3,8 +3,6 @@
 A kernel then has one loop, over the batch. Each component keeps the two last axes, of size 1.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,27 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
 from .._engine.compat import detach
-from .._engine.definition import Operator
 from .exponents import exponent_of
 
 Vector = Sequence[Tensor]
-
-
-class InSpace(Operator):
-    """Works on 3 × 3 matrices and on vectors, which come and go as rows of shape (..., 1, 3)."""
-
-    fixed_sizes = (3, 3)
-
-    def infinite(self, call: Call, value: Tensor, *operands: Any) -> Tensor:
-        return value.new_zeros((), dtype=torch.bool)
-
-    def reach(self, call: Call, wrt: int, size: Tensor, *operands: Any) -> Tensor:
-        return functools.reduce(torch.maximum, components(size))
-
-    def divisible_axes(self, call: Call, *operands: Any) -> list[int]:
-        return list(range(-operands[0].ndim, -2))
 
 
 def components(x: Tensor) -> list[Tensor]:

@@ -1,10 +1,8 @@
 """The scalar functions that are applied to eigenvalues, and their divided differences.
 
 A `Spectrum` holds eigenvalues and function values over powers of two, so that the largest of each
-is near 1. Divided differences are taken in those units.
+is near 1. Divided differences are taken in those units, and in the widest float.
 """
-
-from __future__ import annotations
 
 import math
 from dataclasses import dataclass
@@ -13,56 +11,53 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import clamp_finite
-from .._engine.dtypes import cast, widen
+from .._engine.arithmetic import clamp_finite, one_if_zero
 from .elementary import expm1, log1p
 from .exponents import exponent_of, normalised, peak_of
-from .lengths import nonzero
-from .matrices import resolution, without_noise
+from .factorisations import Factors
 
 # A relative gap that no float can hold. In place of 0, it makes a quotient give its limit.
 _NO_GAP = 2.0**-60
 
 
 class Spectrum(NamedTuple):
-    """Eigenvalues `points * 2**exponent`, at which a curve is `heights * 2**height_exponent`."""
+    """Eigenvalues `points * 2**exponent`, at which a curve is `outputs * 2**output_exponent`."""
 
     vectors: Tensor
     points: Tensor
     exponent: Tensor
     #: The points past the curve's edge, where it is constant.
-    level: Tensor
-    #: In the widest float.
-    heights: Tensor
-    height_exponent: Tensor
+    past_edge: Tensor
+    outputs: Tensor
+    output_exponent: Tensor
 
     def positive_points(self) -> Tensor:
-        return torch.where(self.level, 1, self.points)
+        return torch.where(self.past_edge, 1, self.points)
 
 
 class Curve:
     """By default its edge is at 0."""
 
-    #: A size that the scale of the eigenvalues must have room for.
+    #: The eigenvalues are scaled as if one of them were at least this large.
     least_scale: float = 0.0
     #: Whether it is a straight line on each side of the edge.
     is_straight = False
 
-    def place(self, values: Tensor, exponent: Tensor, rtol: float) -> tuple[Tensor, Tensor]:
-        """The `points` and `level` of scaled eigenvalues."""
-        points = without_noise(values, rtol)
+    def place(self, factors: Factors) -> tuple[Tensor, Tensor]:
+        """The `points` and `past_edge` of the eigenvalues."""
+        points = factors.without_noise()
         return points, points <= 0
 
-    def heights(self, points: Tensor, exponent: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        """The `heights` and `height_exponent`."""
+    def outputs(self, points: Tensor, exponent: Tensor, past_edge: Tensor) -> tuple[Tensor, Tensor]:
+        """The `outputs` and `output_exponent`."""
         raise NotImplementedError
 
     def slopes(self, spectrum: Spectrum) -> Tensor:
-        """The divided difference of each pair of points, neither of which is level."""
+        """The divided difference of each pair of points, neither of which is past_edge."""
         raise NotImplementedError
 
-    def bends(self, spectrum: Spectrum) -> Tensor:
-        """The second derivative at each point that is not level."""
+    def curvatures(self, spectrum: Spectrum) -> Tensor:
+        """The second derivative at each point that is not past_edge."""
         raise NotImplementedError
 
 
@@ -71,57 +66,56 @@ class Power(Curve):
     power: float
     at_zero: float
 
-    def heights(self, points: Tensor, exponent: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        points = widen(torch.where(level, 1, points))
+    def outputs(self, points: Tensor, exponent: Tensor, past_edge: Tensor) -> tuple[Tensor, Tensor]:
+        points = torch.where(past_edge, 1, points)
         own = exponent_of(points)
         shift = own + exponent
         # The product with `head` is exact, so a large shift costs no digits.
         head = self.power - self.power % 2.0**-12
-        whole = (shift * head).round()
-        rest = (shift * head - whole) + shift * (self.power - head)
+        integer = (shift * head).round()
+        rest = (shift * head - integer) + shift * (self.power - head)
         rest = rest + self.power * (points * (-own).exp2()).log2()
-        fractions, wholes = (rest - rest.round()).exp2(), whole + rest.round()
+        fractions, integers = (rest - rest.round()).exp2(), integer + rest.round()
 
-        at_zero, its_whole = normalised(torch.full_like(points[..., :1], self.at_zero))
-        wholes = torch.where(level, its_whole if self.at_zero else -math.inf, wholes)
-        top = clamp_finite(wholes.amax(-1, keepdim=True)) if points.shape[-1] else exponent
-        return torch.where(level, at_zero, fractions) * (wholes - top).exp2(), top
+        at_zero, its_integer = normalised(torch.full_like(points[..., :1], self.at_zero))
+        integers = torch.where(past_edge, its_integer if self.at_zero else -math.inf, integers)
+        top = clamp_finite(integers.amax(-1, keepdim=True)) if points.shape[-1] else exponent
+        return torch.where(past_edge, at_zero, fractions) * (integers - top).exp2(), top
 
     def slopes(self, spectrum: Spectrum) -> Tensor:
-        heights = cast(spectrum.heights, spectrum.points.dtype)
+        outputs = spectrum.outputs
         if abs(self.power) == 0.5:
             # A difference of squares divides out, which is faster.
             roots = spectrum.positive_points().sqrt()
-            rises = heights / roots if self.power > 0 else -heights / roots.mT
+            rises = outputs / roots if self.power > 0 else -outputs / roots.mT
             return rises / (roots + roots.mT)
         lower, growth = _pairs(spectrum)
         share = expm1(log1p(growth) * -abs(self.power)) / growth
-        larger = torch.maximum(heights, heights.mT)
+        larger = torch.maximum(outputs, outputs.mT)
         return (-larger if self.power > 0 else larger) * share / lower
 
-    def bends(self, spectrum: Spectrum) -> Tensor:
+    def curvatures(self, spectrum: Spectrum) -> Tensor:
         points = spectrum.positive_points()
-        return spectrum.heights / points / points * (self.power * (self.power - 1))
+        return spectrum.outputs / points / points * (self.power * (self.power - 1))
 
 
 @dataclass(frozen=True)
 class Logarithm(Curve):
     at_zero: float
 
-    def heights(self, points: Tensor, exponent: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        logs = widen(points).log() + widen(exponent) * math.log(2)
-        heights = torch.where(level, self.at_zero, logs)
-        top = exponent_of(peak_of(heights).clamp_min(1))
-        return heights * (-top).exp2(), top
+    def outputs(self, points: Tensor, exponent: Tensor, past_edge: Tensor) -> tuple[Tensor, Tensor]:
+        logs = points.log() + exponent * math.log(2)
+        outputs = torch.where(past_edge, self.at_zero, logs)
+        top = exponent_of(peak_of(outputs).clamp_min(1))
+        return outputs * (-top).exp2(), top
 
     def slopes(self, spectrum: Spectrum) -> Tensor:
         lower, growth = _pairs(spectrum)
-        unit = cast((-spectrum.height_exponent).exp2(), lower.dtype)
-        return log1p(growth) / growth / lower * unit
+        return log1p(growth) / growth / lower * (-spectrum.output_exponent).exp2()
 
-    def bends(self, spectrum: Spectrum) -> Tensor:
+    def curvatures(self, spectrum: Spectrum) -> Tensor:
         points = spectrum.positive_points()
-        return -(-spectrum.height_exponent).exp2() / points / points
+        return -(-spectrum.output_exponent).exp2() / points / points
 
 
 @dataclass(frozen=True)
@@ -138,18 +132,18 @@ class AtLeast(Curve):
     def edge(self, exponent: Tensor) -> Tensor:
         return (-exponent).exp2() * self.lowest
 
-    def place(self, values: Tensor, exponent: Tensor, rtol: float) -> tuple[Tensor, Tensor]:
-        edge = self.edge(exponent)
-        level = values < edge - resolution(values, rtol)
-        return torch.where(level, values, torch.maximum(values, edge)), level
+    def place(self, factors: Factors) -> tuple[Tensor, Tensor]:
+        values, edge = factors.values, self.edge(factors.exponent)
+        past_edge = values < edge - factors.noise
+        return torch.where(past_edge, values, torch.maximum(values, edge)), past_edge
 
-    def heights(self, points: Tensor, exponent: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        return widen(torch.maximum(points, self.edge(exponent))), exponent
+    def outputs(self, points: Tensor, exponent: Tensor, past_edge: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.maximum(points, self.edge(exponent)), exponent
 
     def slopes(self, spectrum: Spectrum) -> Tensor:
         return spectrum.points.new_ones(())
 
-    def bends(self, spectrum: Spectrum) -> Tensor:
+    def curvatures(self, spectrum: Spectrum) -> Tensor:
         return torch.zeros_like(spectrum.points)
 
 
@@ -162,10 +156,9 @@ def _pairs(spectrum: Spectrum) -> tuple[Tensor, Tensor]:
 
 def first_differences(curve: Curve, spectrum: Spectrum) -> Tensor:
     """`(f(a) - f(b)) / (a - b)` for all pairs of points, and `f'(a)` for equal ones."""
-    points, level = spectrum.points, spectrum.level
-    heights = cast(spectrum.heights, points.dtype)
-    across_the_edge = (heights - heights.mT) / nonzero(points - points.mT)
-    return clamp_finite(torch.where(level | level.mT, across_the_edge, curve.slopes(spectrum)))
+    points, past_edge, outputs = spectrum.points, spectrum.past_edge, spectrum.outputs
+    quotients = (outputs - outputs.mT) / one_if_zero(points - points.mT)
+    return clamp_finite(torch.where(past_edge | past_edge.mT, quotients, curve.slopes(spectrum)))
 
 
 def second_differences(curve: Curve, spectrum: Spectrum, first: Tensor, block: slice) -> Tensor:
@@ -181,9 +174,9 @@ def second_differences(curve: Curve, spectrum: Spectrum, first: Tensor, block: s
     rises = gaps[0].sign() * (ki - kj) + gaps[1].sign() * (kj - ij) + gaps[2].sign() * (ki - ij)
     spread = gaps[0].abs() + gaps[1].abs() + gaps[2].abs()
     if curve.is_straight:
-        return rises / nonzero(spread)
-    bends = torch.where(spectrum.level, 0, curve.bends(spectrum))
-    sums = by_pairs(bends + bends.mT)
+        return rises / one_if_zero(spread)
+    curvatures = torch.where(spectrum.past_edge, 0, curve.curvatures(spectrum))
+    sums = by_pairs(curvatures + curvatures.mT)
     # Here the quotient's rounding error meets the error of the mean of the second derivatives.
     close = spread <= points.abs().unsqueeze(-2) * torch.finfo(points.dtype).eps ** (1 / 3)
     return torch.where(close, (sums[0] + sums[1] + sums[2]) / 12, rises / spread)

@@ -1,15 +1,11 @@
 """Bases for one-argument operators whose domain ends somewhere."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.dtypes import SMALLEST
+from .._engine import SMALLEST, Call, Elementwise
 
 
 def log_of_smallest(dtype: torch.dtype) -> float:
@@ -32,10 +28,10 @@ class Bounded(Elementwise):
         """Positive inside the domain, 0 on an edge and negative past it."""
         return x
 
-    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return self.margin(x) <= 0
 
-    def outside(self, call: Call, x: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor) -> Tensor:
         return self.margin(x) < 0
 
 
@@ -61,4 +57,4 @@ class LogarithmicPole(Bounded):
     def pole(self, call: Call, x: Tensor) -> Tensor:
         return self.margin(x) <= 0
 
-    outside = pole
+    outside_domain = pole

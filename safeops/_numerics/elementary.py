@@ -1,9 +1,7 @@
-"""Elementary functions that are right on every path: torch's own eagerly, mended for Inductor.
+"""Elementary functions that are accurate when compiled too. Eagerly, they are torch's own.
 
-All take float32 or float64, and keep the tails of their derivatives.
+All take float32 or float64, and keep their derivatives accurate in the tails.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,27 +10,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import freeze, is_finite
-from .._engine.compat import detach, is_differentiated, is_recording_graph
-from .._engine.dtypes import LARGEST
+from .._engine import LARGEST
+from .._engine.arithmetic import detach_where, is_finite
+from .._engine.compat import detach, is_differentiated, is_recording_graph, may_run_backward
 
 # Below this, a function with f(0) = 0 and slope 1 there equals its argument in any float type.
 _LINEAR_BELOW = 1e-20
+Formula = Callable[..., Tensor]
 # log(2), in a part whose small multiples are exact and the rest.
 LOG_2_HEAD, LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06
 
 
-def branch(
-    condition: Tensor,
-    if_true: Callable[..., Tensor],
-    if_false: Callable[..., Tensor],
-    *operands: Tensor,
-) -> Tensor:
+def branch(condition: Tensor, if_true: Formula, if_false: Formula, *operands: Tensor) -> Tensor:
     """`where` over two formulas, of which the unchosen adds nothing to any derivative."""
-    if not torch.is_grad_enabled():
+    if not may_run_backward():
         return torch.where(condition, if_true(*operands), if_false(*operands))
-    chosen = if_true(*(freeze(x, ~condition) for x in operands))
-    return torch.where(condition, chosen, if_false(*(freeze(x, condition) for x in operands)))
+    chosen = if_true(*(detach_where(x, ~condition) for x in operands))
+    return torch.where(condition, chosen, if_false(*(detach_where(x, condition) for x in operands)))
 
 
 def magnitude(x: Tensor) -> Tensor:
@@ -84,7 +78,7 @@ def _may_flush_subnormals(x: Tensor) -> bool:
 
 
 def keep_subnormals(x: Tensor, result: Tensor) -> Tensor:
-    """Mends `result = f(x)`, for an f that is x near 0 and whose Triton code flushes subnormals."""
+    """Fixes `result = f(x)`, for an f that is x near 0 and whose Triton code flushes subnormals."""
     return torch.where(x.abs() < _LINEAR_BELOW, x, result) if _may_flush_subnormals(x) else result
 
 
@@ -132,8 +126,9 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def log_cosh(x: Tensor) -> Tensor:
-    size, square = x.abs(), x * x
+    size = x.abs()
     near = size < _COSH_SERIES_BELOW
+    square = detach_where(x * x, ~near)
     excess = square * (0.5 + square * _cosh_remainder(square))
     logarithm = log1p_of_fraction(torch.where(near, excess, (-2 * size).exp()))
     return torch.where(near, logarithm, size + (logarithm - math.log(2)))
@@ -168,7 +163,7 @@ class SplitExp(NamedTuple):
     def times_rest(self, factor: Tensor) -> Tensor:
         return factor * self.rest * self.rest * self.rest
 
-    def whole(self) -> Tensor:
+    def value(self) -> Tensor:
         return self.times_rest(self.first)
 
 

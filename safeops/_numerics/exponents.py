@@ -1,15 +1,13 @@
 """Keeps a power of two apart from the numbers that it scales, so that neither leaves the range."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import is_finite
+from .._engine import LARGEST, cast
+from .._engine.arithmetic import is_finite, is_nan
 from .._engine.compat import detach
-from .._engine.dtypes import LARGEST, cast
 
 
 def _limit(x: Tensor) -> int:
@@ -26,7 +24,7 @@ def peak_of(x: Tensor, dims: tuple[int, ...] = (-2, -1)) -> Tensor:
 
 
 def exponent_of(size: Tensor) -> Tensor:
-    """A whole e with 2**e about as large as `size`. 0 for 0, and NaN if that is not finite."""
+    """An integer e with 2**e about as large as `size`. 0 for 0, and NaN if that is not finite."""
     limit = _limit(size)
     exponent = torch.where(size == 0, 1, size).log2().floor().clamp(-limit, limit)
     return torch.where(is_finite(size), exponent, math.nan)
@@ -39,9 +37,14 @@ def normalised(x: Tensor, dims: tuple[int, ...] = (-2, -1)) -> tuple[Tensor, Ten
 
 
 def restored(x: Tensor, exponent: Tensor) -> Tensor:
-    """`x * 2**exponent` for any whole exponent. It leaves the range only if the result does."""
+    """`x * 2**exponent` for any integer exponent. It leaves the range only if the result does."""
     limit = _limit(x)
     exponent = cast(exponent.clamp(-3 * limit, 3 * limit), x.dtype)
     third = (exponent / 3).trunc()
     step = third.exp2()
     return x * step * step * (exponent - 2 * third).exp2()
+
+
+def propagate_nan(x: Tensor, exponent: Tensor) -> Tensor:
+    """x, with NaN where the exponent is, which marks an input that was not finite."""
+    return x * torch.where(is_nan(exponent), math.nan, x.new_ones(()))

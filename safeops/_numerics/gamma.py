@@ -4,16 +4,14 @@ Each shifts its argument up by 1, takes Stirling's leading terms apart by hand, 
 remainder from partial fractions, whose differences can be written without a subtraction.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 
 import torch
 from torch import Tensor
 
+from .._engine import LARGEST
 from .._engine.arithmetic import clamp_finite
-from .._engine.dtypes import LARGEST
 from .elementary import atanh_remainder, log1p
 
 EULER = 0.5772156649015329

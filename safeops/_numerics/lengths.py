@@ -1,85 +1,81 @@
 """What the vector operators share: a p-norm that neither overflows nor underflows."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.arithmetic import is_infinite, saturate
-from .._engine.call import Call
-from .._engine.dtypes import has_headroom, wide_dtype, widen
+from .._engine import Call, check
+from .._engine.arithmetic import detach_where, is_infinite, one_if_zero, saturate
 from .exponents import exponent_of
 
 # Stands for inf among widened float32 numbers: they vanish beside it, and its cube still fits.
 INFINITY = 2.0**300
 
 
-def norm_options(function: str, p: Any) -> tuple[float, str]:
-    """The `p` and `kind` of `Lengths`."""
+def norm_options(function: str, p: Any) -> dict[str, Any]:
+    """The options `p` and `kind`, as `Lengths` has them."""
     p = 2.0 if isinstance(p, str) and p == "fro" else p
     p = check.number(function, "p", p, at_least=1, at_most=math.inf)
-    return p, "square" if p == 2 else "sum" if p == 1 else "max" if p == math.inf else "power"
+    kind = "square" if p == 2 else "sum" if p == 1 else "max" if p == math.inf else "power"
+    return {"p": p, "kind": kind}
 
 
-def nonzero(x: Tensor) -> Tensor:
-    """A divisor for results that are unused or 0 where x is 0."""
-    return torch.where(x == 0, 1, x)
+class Pair(NamedTuple):
+    x1: Tensor
+    x2: Tensor
+
+
+class Norm(NamedTuple):
+    """A norm in two parts, neither of which leaves the range: `scale * total**(1 / p)`."""
+
+    scale: Tensor
+    #: The sum of `|x / scale|**p`, in the widest float.
+    total: Tensor
 
 
 class Lengths(NamedTuple):
-    """Measures the vectors along `dims`, each by two statistics: `scale` and `total`.
-
-    `total` is the sum of `|x / scale|**p` in the widest float, so the norm is
-    `scale * root(total)`. The infinite elements of a vector count as equally large.
-    """
+    """Measures the vectors along `dims`. The infinite elements of one count as equally large."""
 
     call: Call
     p: float = 2.0
     #: Which formula p needs, since a kernel can't branch on a float.
     kind: str = "square"
 
-    def has_room(self, x: Tensor) -> bool:
-        """`has_headroom` of the inputs, for an x that may have been widened already."""
-        return self.call.compute_dtype != wide_dtype(x)
-
-    def needs_scale(self, x: Tensor) -> bool:
-        return self.kind in ("max", "power") or not self.has_room(x)
+    @property
+    def needs_scale(self) -> bool:
+        return self.kind in ("max", "power") or not self.call.can_widen
 
     def peak(self, x: Tensor) -> Tensor:
         """The largest magnitude, and 1 for a zero vector."""
         peak = self.call.amax(x.abs())
         return torch.where(peak <= 0, 1, peak)
 
-    def measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.needs_scale(x):
-            total = self.total(x, x)
-            return torch.ones_like(total), total
-        scale = self.peak(x)
-        if self.kind in ("square", "sum"):
+    def measure(self, x: Tensor) -> Norm:
+        scale: Any = self.peak(x) if self.needs_scale else None
+        if self.needs_scale and self.kind in ("square", "sum"):
             # Dividing by a power of two is exact.
             scale = torch.where(is_infinite(scale), scale, exponent_of(scale).exp2())
-        return scale, self.total(x, scale)
-
-    def total(self, x: Tensor, scale: Tensor) -> Tensor:
-        return self.call.sum(self.leverage(x, scale) * self.scaled(x, scale))
+        total = self.call.sum(self.signed_power(x, scale) * self.scaled(x, scale))
+        return Norm(scale if self.needs_scale else torch.ones_like(total), total)
 
     def scaled(self, x: Tensor, scale: Tensor) -> Tensor:
         """`x / scale`, finite and in the widest float."""
-        return divided(x, scale) if self.needs_scale(x) else widen(x).clamp(-INFINITY, INFINITY)
+        if self.needs_scale:
+            return divided(self.call, x, scale)
+        return self.call.widen(x).clamp(-INFINITY, INFINITY)
 
-    def leverage(self, x: Tensor, scale: Tensor) -> Tensor:
+    def signed_power(self, x: Tensor, scale: Tensor) -> Tensor:
         """`sign(x) * |x / scale|**(p - 1)`, to which the norm's gradient is proportional."""
         if self.kind == "square":
             return self.scaled(x, scale)
         sign = x.sign()
         if self.kind != "power":
-            return widen(sign if self.kind == "sum" else torch.where(x.abs() == scale, sign, 0))
+            sign = sign if self.kind == "sum" else torch.where(x.abs() == scale, sign, 0)
+            return self.call.widen(sign)
         size = self.scaled(x, scale).abs()
-        return torch.where(size == 0, 0, sign * nonzero(size) ** (self.p - 1))
+        return torch.where(size == 0, 0, sign * one_if_zero(size) ** (self.p - 1))
 
     def root(self, total: Tensor) -> Tensor:
         """The norm of the scaled vector."""
@@ -89,45 +85,40 @@ class Lengths(NamedTuple):
             return total
         if self.kind == "max":
             # 1, with the derivative that the tied elements share.
-            return total / nonzero(total.detach())
+            return total / one_if_zero(total.detach())
         return total ** (total.new_ones(()) / self.p)
 
-    def length(
-        self,
-        scale: Tensor,
-        total: Tensor,
-        count: Tensor | None = None,
-        shrinkage: Tensor | float = 1.0,
-    ) -> Tensor:
+    def length(self, norm: Norm, count: Tensor | None = None, prescale: Any = 1.0) -> Tensor:
         """The norm, or with a `count` the root mean square; infinite only if an element is."""
-        root = self.root(total if count is None else total / nonzero(count))
-        if self.needs_scale(total):
-            return saturate(root * scale / shrinkage, unless=is_infinite(scale))
+        total = detach_where(norm.total, norm.total == 0)
+        root = self.root(total if count is None else total / one_if_zero(count))
+        if self.needs_scale:
+            return saturate(root * norm.scale / prescale, unless=is_infinite(norm.scale))
         return torch.where(self.root(total) >= INFINITY, math.inf, root)
 
-    def slope(self, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
+    def slope(self, x: Tensor, norm: Norm) -> Tensor:
         """The gradient of the norm."""
-        total = nonzero(total)
-        return self.leverage(x, scale) * (self.root(total) / total)
+        total = one_if_zero(norm.total)
+        return self.signed_power(x, norm.scale) * (self.root(total) / total)
 
-    def is_flat(self, x: Tensor, total: Tensor) -> Tensor:
-        return (x == 0) if self.kind == "sum" else total == 0
+    def has_zero_gradient(self, x: Tensor, norm: Norm) -> Tensor:
+        return (x == 0) if self.kind == "sum" else norm.total == 0
 
 
-def shrinkage_of(call: Call, x: Tensor, y: Tensor) -> Tensor:
+def prescale_for(call: Call, x: Tensor, y: Tensor) -> Tensor:
     """What each pair of vectors is multiplied by, so that their difference fits."""
-    if has_headroom(x):
+    if call.can_widen:
         return x.new_ones((1,) * max(x.ndim, y.ndim))
     peak = call.amax((x - y).abs())
     return torch.where(is_infinite(peak), 0.5, torch.ones_like(peak))
 
 
-def difference(x: Tensor, y: Tensor, shrinkage: Tensor) -> Tensor:
-    return widen(x) - widen(y) if has_headroom(x) else x * shrinkage - y * shrinkage
+def difference(call: Call, x: Tensor, y: Tensor, prescale: Tensor) -> Tensor:
+    return call.widen(x) - call.widen(y) if call.can_widen else x * prescale - y * prescale
 
 
-def divided(x: Tensor, peak: Tensor) -> Tensor:
+def divided(call: Call, x: Tensor, peak: Tensor) -> Tensor:
     """`x / peak` in the widest float, with `inf / inf` as 1."""
     unbounded = is_infinite(peak)
     x = torch.where(unbounded, torch.where(is_infinite(x), x.sign(), 0), x)
-    return widen(x) / torch.where(unbounded, 1, peak)
+    return call.widen(x) / torch.where(unbounded, 1, peak)

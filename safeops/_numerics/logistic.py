@@ -1,7 +1,5 @@
 """The sigmoid and softplus, in forms that keep their tails."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -19,8 +17,8 @@ def times_sigmoid(
     """`factor * sigmoid(x + error)`, or of minus that, where the sigmoid alone may underflow."""
     tail = decay(x, error)
     below, above = (factor, tail.times(factor)) if mirrored else (tail.times(factor), factor)
-    return torch.where(x < 0, below, above) / (1 + tail.whole())
+    return torch.where(x < 0, below, above) / (1 + tail.value())
 
 
 def softplus(x: Tensor) -> Tensor:
-    return x.clamp_min(0) + log1p_of_fraction((-x.abs()).exp())
+    return x.clamp_min(0) + log1p_of_fraction((-magnitude(x)).exp())

@@ -1,6 +1,4 @@
-"""The mass of the standard normal distribution on an interval."""
-
-from __future__ import annotations
+"""The normal distribution: its mass on an interval, and the exponent of its density."""
 
 import math
 from typing import Any
@@ -8,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import clamp_finite
+from .._engine import Call, cast
+from .._engine.arithmetic import clamp_finite, is_infinite
 from .._engine.compat import detach
-from .._engine.dtypes import cast, has_headroom, widen
 from .elementary import difference_error, polynomial
+from .product import times_exp
 
 LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
 _DENSITY_AT_0 = 1 / math.sqrt(2 * math.pi)
@@ -106,7 +105,7 @@ class Interval:
     inputs where it isn't chosen, so that it adds no NaN to a derivative.
     """
 
-    def __init__(self, a: Tensor, b: Tensor) -> None:
+    def __init__(self, call: Call, a: Tensor, b: Tensor) -> None:
         self.mirrored = mirrored = a + b > 0
         high, low = torch.where(mirrored, -b, a), torch.where(mirrored, -a, b)
         self._width = width = clamp_finite(high - low)
@@ -131,11 +130,11 @@ class Interval:
         #: The mass of an interval in the tail is this times exp(-high**2 / 2) / span.
         self._body = torch.where(narrow | across, 1, beyond_near - beyond_far)
         # The logarithm of 1 - tails magnifies each rounding here.
-        both = (widen(beyond_near) + widen(beyond_far)) / (1 + widen(near))
-        tails = both * torch.where(across, (-0.5 * widen(near).square()).exp(), 0)
+        both = (call.widen(beyond_near) + call.widen(beyond_far)) / (1 + call.widen(near))
+        tails = both * torch.where(across, (-0.5 * call.widen(near).square()).exp(), 0)
         self._rest = rest = 1 - cast(tails, near.dtype)
-        lost = (1 - widen(rest)) - tails
-        if not has_headroom(near):
+        lost = (1 - call.widen(rest)) - tails
+        if not call.can_widen:
             lost = lost - tails * _tails_error(near, beyond_near, beyond_far)
         self._lost = cast(lost, near.dtype)
 
@@ -161,3 +160,29 @@ class Interval:
             torch.where(narrow, self._mean_density, shape),
         )
         return torch.where(narrow, from_middle, wide), factor, divisors
+
+
+class Residual:
+    """Of `(x - y)**2 / (2 * exp(log_var))`, where each part alone may leave the range."""
+
+    def __init__(self, call: Call, x: Tensor, y: Tensor, log_var: Tensor) -> None:
+        self._call, self._log_var = call, log_var
+        self._unit: Tensor | None = None
+        if call.can_widen:
+            self._gap = call.widen(x) - call.widen(y)
+        else:
+            overflows = is_infinite(x - y)
+            self._gap = torch.where(overflows, x * 0.5 - y * 0.5, x - y)
+            self._unit = torch.where(overflows, 2, torch.ones_like(self._gap))
+
+    def half_square(self, factor: Tensor) -> Tensor:
+        """`factor` times that, in the widest float."""
+        gap, log_var = self._gap, self._log_var
+        if self._unit is None:
+            return times_exp(self._call, -log_var, factor, gap, gap) * 0.5
+        return times_exp(self._call, -log_var, factor, gap, gap, self._unit.square() * 0.5)
+
+    def slope(self, factor: Tensor) -> Tensor:
+        """`factor` times its derivative by x."""
+        units = () if self._unit is None else (self._unit,)
+        return times_exp(self._call, -self._log_var, factor, self._gap, *units)

@@ -1,15 +1,23 @@
 """Unit quaternions (w, x, y, z), through which rotations are converted and compared."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .components import Vector, chosen, combined, cross, dot, times
+from .components import Vector, as_matrix, combined, components, cross, dot, times
 from .elementary import atan2, atanh_remainder, branch
 
 # tan(t / 4)**2 for an angle t of about 1.
 _SERIES_BELOW = 1 / 16
+
+
+class Nearest(NamedTuple):
+    """Of a matrix's nearest rotation: the top eigenvector of K + I, of either sign."""
+
+    quaternion: Vector
+    #: It is at least 1.
+    eigenvalue: Tensor
 
 
 def quadratic_form(matrix: Vector, shift: float = 0.0) -> list[Vector]:
@@ -47,34 +55,35 @@ def bounded(matrix: Tensor) -> Tensor:
     return matrix.clamp(-2, 2) + (matrix - matrix)
 
 
-def nearest_quaternion(matrix: Vector) -> tuple[list[Tensor], Tensor]:
-    """The top eigenvector of K + I, of either sign, and its eigenvalue, which is at least 1.
+def nearest_quaternion(matrix: Tensor) -> Nearest:
+    """The usual four branches, which take the column with the largest diagonal element.
 
-    The usual four branches take the column with the largest diagonal element. One step of the
-    power method then makes the result the nearest rotation's to first order, whichever it was.
+    One step of the power method then makes the result the nearest rotation's to first order.
     """
-    form = quadratic_form(matrix, 1.0)
+    form = quadratic_form(components(bounded(matrix)), 1.0)
     w, x, y, z = (form[k][k] for k in range(4))
-    first, second = chosen(w >= x, form[0], form[1]), chosen(y >= z, form[2], form[3])
-    return refined(form, chosen(torch.maximum(w, x) >= torch.maximum(y, z), first, second))
-
-
-def refined(form: list[Vector], column: Vector) -> tuple[list[Tensor], Tensor]:
+    # Weights of 0 and 1, since `where` is slow on a CPU for conditions that it can't predict.
+    is_w, is_y, is_w_or_x = (
+        (a >= b).to(w.dtype)
+        for a, b in ((w, x), (y, z), (torch.maximum(w, x), torch.maximum(y, z)))
+    )
+    weights = *times([is_w, 1 - is_w], is_w_or_x), *times([is_y, 1 - is_y], 1 - is_w_or_x)
+    column = combined(weights, *form)
     q = combined(column, *form)
     length = dot(q, q).sqrt()
-    return [part / length for part in q], length / dot(column, column).sqrt()
+    return Nearest([part / length for part in q], length / dot(column, column).sqrt())
 
 
-def pull_to_matrix(torque: Vector, matrix: Vector, q: Vector, eigenvalue: Tensor) -> list[Tensor]:
+def pull_to_matrix(torque: Vector, matrix: Tensor, nearest: Nearest) -> Tensor:
     """The gradient of a matrix, given that of a turn of its nearest rotation about its own axes."""
-    w, *v = q
+    (w, *v), eigenvalue = nearest.quaternion, nearest.eigenvalue
     across = [torch.addcmul(c, w, t) for c, t in zip(cross(v, torque), torque, strict=True)]
     pull = times([-dot(v, torque), *across], 2 / eigenvalue)
     # Two terms of the series of (eigenvalue - K - I)⁻¹. The second is 0 at a rotation, but its
     # derivative is not.
-    further = combined(pull, *quadratic_form(matrix, 1.0))
+    further = combined(pull, *quadratic_form(components(bounded(matrix)), 1.0))
     pull = [torch.addcdiv(p, f, eigenvalue) for p, f in zip(pull, further, strict=True)]
-    return _slope_of_form(q, pull)
+    return as_matrix(_slope_of_form(nearest.quaternion, pull))
 
 
 def _slope_of_form(a: Vector, b: Vector) -> list[Tensor]:

@@ -1,24 +1,34 @@
 """Which elements share a statistic, so that one formula serves axes, masks and segments."""
 
-from __future__ import annotations
-
 import math
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
-from .._engine import compat
+from .._engine import LARGEST, Call, S, WithStatistics, compat
 from .._engine.arithmetic import sum_along
-from .._engine.call import Call
-from .._engine.compat import detach
-from .._engine.definition import Operator
-from .._engine.dtypes import LARGEST, wide_dtype, widen
+
+
+class Masked(NamedTuple):
+    input: Tensor
+    #: None keeps all elements. A segment operator has its index here.
+    mask: Tensor | None
+
+
+class MaskedPair(NamedTuple):
+    input: Tensor
+    target: Tensor
+    mask: Tensor | None
 
 
 def kept(mask: Tensor) -> Tensor:
     """Which elements a mask keeps. A NaN weight is used, so that it shows."""
     return ~(mask <= 0) if mask.is_floating_point() else mask
+
+
+def has_weights(mask: Tensor | None) -> TypeGuard[Tensor]:
+    return mask is not None and mask.is_floating_point()
 
 
 class Rows:
@@ -30,34 +40,34 @@ class Rows:
     def sum(self, x: Tensor) -> Tensor:
         return self.call.sum(x)
 
-    def single(self, x: Tensor) -> Tensor:
+    def sum_one_hot(self, x: Tensor) -> Tensor:
         """`sum` for rows that are 0 but for one element, which need no wider float to add up."""
-        return widen(sum_along(x, self.call.dims))
+        return self.call.widen(sum_along(x, self.call.dims))
 
     def amax(self, x: Tensor) -> Tensor:
         return self.call.amax(x)
 
-    def spread(self, statistic: Tensor) -> Tensor:
+    def broadcast(self, statistic: Tensor) -> Tensor:
         """A value per row, lined up with the row's elements."""
         return statistic
 
     def keep(self, x: Tensor, otherwise: float = 0.0) -> Tensor:
         return x if self.mask is None else torch.where(kept(self.mask), x, otherwise)
 
-    def dropped(self) -> Tensor | None:
+    def masked_out(self) -> Tensor | None:
         return None if self.mask is None else ~kept(self.mask)
 
-    def or_dropped(self, flags: Tensor) -> Tensor:
+    def or_masked_out(self, flags: Tensor) -> Tensor:
         return flags if self.mask is None else flags | ~kept(self.mask)
 
     def count(self, x: Tensor) -> Tensor:
         """How many of x's elements each row keeps."""
         return self.sum(self.keep(x.new_ones(())).expand_as(x))
 
-    def gradient_unit(self, grad: Tensor) -> Tensor:
+    def gradient_scale(self, grad: Tensor) -> Tensor:
         """A power of two per row. No sum of `grad` overflows once it is divided by this."""
         large = 2.0 ** (math.frexp(LARGEST[grad.dtype])[1] // 2)
-        size = self.amax(detach(grad).abs())
+        size = self.amax(compat.detach(grad).abs())
         return torch.where(size > large, large, torch.ones_like(size))
 
 
@@ -69,6 +79,8 @@ class Segments(Rows):
         assert call.segments is not None
         # Padding goes to a bin of its own in front, so that too large an index is out of bounds.
         self._bins, self._bin_count = (index + 1).clamp_min(0), call.segments + 1
+        if not compat.has_assertions(index):  # so nothing would stop a write out of bounds
+            self._bins = self._bins.clamp_max(call.segments)
         self._dim = call.dims[0]
 
     def _empty_bins(self, x: Tensor, fill: float, dtype: torch.dtype | None = None) -> Tensor:
@@ -80,30 +92,30 @@ class Segments(Rows):
         return bins.narrow(self._dim, 1, self._bin_count - 1).clone()
 
     def sum(self, x: Tensor) -> Tensor:
-        x = widen(x)
+        x = self.call.widen(x)
         bins = self._empty_bins(x, 0).scatter_add(self._dim, self._bins.expand_as(x), x)
         return self._without_padding(bins)
 
-    single = sum
+    sum_one_hot = sum
 
     def amax(self, x: Tensor) -> Tensor:
-        x, index = detach(x), self._bins.expand_as(x)
+        values: Any = compat.detach(x)
+        bins: Any = self._bins.expand_as(x)
         if not compat.is_distributed(x):
-            return self._scatter_amax(x, index)
+            return self._scatter_amax(values, bins)
         # DTensor has no sharding rule for this scatter.
-        shards: Any = (x, index)
-        whole = self._scatter_amax(*(shard.full_tensor() for shard in shards))
-        result: Tensor = shards[0].from_local(whole, shards[0].device_mesh)
-        return result
+        peaks = self._scatter_amax(values.full_tensor(), bins.full_tensor())
+        return values.from_local(peaks, values.device_mesh)
 
     def _scatter_amax(self, x: Tensor, index: Tensor) -> Tensor:
         bins = self._empty_bins(x, -math.inf)
-        return self._without_padding(bins.scatter_reduce(self._dim, index, x, "amax"))
+        # Without the view, the older ONNX exporter loses track of the rank.
+        return self._without_padding(bins.scatter_reduce(self._dim, index, x, "amax").view_as(bins))
 
     def count(self, x: Tensor) -> Tensor:
-        return self.sum(torch.ones_like(self._bins, dtype=wide_dtype(x)))
+        return self.sum(torch.ones_like(self._bins, dtype=self.call.wide_dtype))
 
-    def spread(self, statistic: Tensor) -> Tensor:
+    def broadcast(self, statistic: Tensor) -> Tensor:
         shape = list(statistic.shape)
         shape[self._dim] = 1
         return self._gather(torch.cat([statistic.new_zeros(shape), statistic], self._dim))
@@ -119,10 +131,18 @@ def rows_of(call: Call, mask: Any) -> Rows:
     return Rows(call, mask) if call.segments is None else Segments(call, mask)
 
 
-class RowOperator(Operator):
-    """An operator on (input, mask) that reduces only through `rows_of`."""
+class RowOperator(WithStatistics[Masked, S]):
+    """An operator that reduces only through `rows_of`, and so serves masks and segments."""
 
-    def reach(self, call: Call, wrt: int, size: Tensor, *operands: Any) -> Tensor:
-        rows = rows_of(call, operands[len(self.arguments)])
-        # A masked-out result is a constant, so its gradient reaches nothing.
-        return rows.spread(size if self.reduces else rows.amax(rows.keep(size)))
+    Operands = Masked
+
+    def validate(self, call: Call, x: Masked) -> list[tuple[Tensor, str]]:
+        # Elsewhere the scatter asserts this by itself.
+        if call.segments is None or x.mask is None or compat.has_assertions(x.mask):
+            return []
+        return [(x.mask >= call.segments, "index must be below num_segments.")]
+
+    def max_incoming(self, call: Call, wrt: int, size: Tensor, x: Masked) -> Tensor:
+        rows = rows_of(call, x.mask)
+        # A masked-out result is a constant, so its gradient goes nowhere.
+        return rows.broadcast(size if self.reduces else rows.amax(rows.keep(size)))

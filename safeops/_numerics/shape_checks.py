@@ -1,7 +1,5 @@
 """Checks the arguments of the matrix and rotation operators."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -58,12 +56,7 @@ def float_dtype(input: Tensor) -> torch.dtype:
     return input.dtype if input.is_floating_point() else torch.get_default_dtype()
 
 
-def default_rtol(input: Tensor) -> float:
-    """16 eps of the dtype that the input is factorised in."""
-    return 2.0**-48 if float_dtype(input) is torch.float64 else 2.0**-19
-
-
-def rtol(function: str, value: Any, input: Tensor) -> float:
-    if value is None:
-        return default_rtol(input)
-    return check.number(function, "rtol", value, at_least=0, at_most=1)
+def tolerance(function: str, input: Tensor, rtol: Any) -> dict[str, Any]:
+    """The options of a `Truncating` operator."""
+    rtol = None if rtol is None else check.number(function, "rtol", rtol, at_least=0, at_most=1)
+    return {"rtol": rtol, "precision": float_dtype(input)}

@@ -1,10 +1,8 @@
-"""Euclidean `safe_cdist` of float32 points, unfused and without a look at any value.
+"""Euclidean `safe_cdist` of float32 points, unfused and without reading any value.
 
 In float64 their differences are exact and no square leaves the range, so torch's own direct
 kernel gives the distances, and a block's gradient takes two ops.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """The angle between vectors, and its cosine."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,124 +7,131 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.dtypes import cast, has_headroom
-from .._engine.entry import run
-from .._engine.public import public
-from .._numerics.lengths import Lengths, divided, nonzero
+from .._engine import Call, WithStatistics, cast, check, public, run
+from .._engine.arithmetic import detach_where, one_if_zero
+from .._numerics.lengths import Lengths, Norm, Pair, divided
 from .._numerics.product import product
 from .norms import pair_rank
 
 
-class SafeCosineSimilarity(Operator):
+class Products(NamedTuple):
+    x1: Norm
+    x2: Norm
+    #: Of the vectors, each over its `scale`.
+    dot: Tensor
+
+
+class SafeCosineSimilarity(WithStatistics[Pair, Products]):
     arguments = ("x1", "x2")
-    counterpart = "cosine_similarity"
+    Operands = Pair
+    autocast_like = "cosine_similarity"
 
-    def statistics(self, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        lengths, (x, y) = Lengths(call), torch.broadcast_tensors(x, y)
-        (x_scale, x_total), (y_scale, y_total) = lengths.measure(x), lengths.measure(y)
-        dot = call.sum(lengths.scaled(x, x_scale) * lengths.scaled(y, y_scale))
-        return x_scale, y_scale, dot, x_total, y_total
+    def statistics(self, call: Call, pair: Pair) -> Products:
+        lengths, (x, y) = Lengths(call), torch.broadcast_tensors(pair.x1, pair.x2)
+        x_norm, y_norm = lengths.measure(x), lengths.measure(y)
+        dot = call.sum(lengths.scaled(x, x_norm.scale) * lengths.scaled(y, y_norm.scale))
+        return Products(x_norm, y_norm, dot)
 
-    def value(self, call: Call, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
-        dot, x_total, y_total = statistics[2:]
+    def value(self, call: Call, pair: Pair, stats: Products) -> Tensor:
+        has_zero, sums = self.pole(call, pair, stats), (stats.dot, stats.x1.total, stats.x2.total)
+        dot, xx, yy = (detach_where(x, has_zero) for x in sums)
         # One root makes equal vectors give exactly 1, but its argument needs scaled vectors.
-        norms = x_total.sqrt() * y_total.sqrt() if has_headroom(x) else (x_total * y_total).sqrt()
-        return (dot / nonzero(norms)).clamp(-1, 1)
+        norms = xx.sqrt() * yy.sqrt() if call.can_widen else (xx * yy).sqrt()
+        return (dot / one_if_zero(norms)).clamp(-1, 1)
 
-    def gradient(
-        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, *stats: Tensor
-    ) -> Tensor:
-        x_scale, y_scale, dot, x_total, y_total = stats
-        lengths = Lengths(call)
-        sides = [(lengths.scaled(x, x_scale), x_total), (lengths.scaled(y, y_scale), y_total)]
-        (own, total), (other, other_total) = sides[wrt], sides[1 - wrt]
+    def gradient(self, call: Call, wrt: int, grad: Tensor, pair: Pair, stats: Products) -> Tensor:
+        lengths, sides = Lengths(call), [(pair.x1, stats.x1), (pair.x2, stats.x2)]
+        (x, own), (y, other) = reversed(sides) if wrt else sides
+        x, y = lengths.scaled(x, own.scale), lengths.scaled(y, other.scale)
         # Dividing last lets the two cancel exactly for parallel vectors.
-        across = other * total - own * dot
-        factor = nonzero(total).rsqrt() * nonzero(other_total).rsqrt() / nonzero(total)
-        if has_headroom(x):
+        across = y * own.total - x * stats.dot
+        factor = (
+            one_if_zero(own.total).rsqrt()
+            * one_if_zero(other.total).rsqrt()
+            / one_if_zero(own.total)
+        )
+        if call.can_widen:
             return cast(across * (factor * grad), grad.dtype)
-        return product(across * factor, grad, over=(stats[wrt],))
+        return product(call, across * factor, grad, over=(own.scale,))
 
-    def pole(self, call: Call, *operands: Tensor) -> Tensor:
-        *_, x_total, y_total = operands
-        return (x_total == 0) | (y_total == 0)
+    def pole(self, call: Call, pair: Pair, stats: Products) -> Tensor:
+        return (stats.x1.total == 0) | (stats.x2.total == 0)
 
 
-class AngleBetween(Operator):
+class Direction(NamedTuple):
+    """The unit vector is `x / peak * inverse`. In `x / peak`, parallel vectors are equal."""
+
+    peak: Tensor
+    inverse: Tensor
+
+
+class Rhombus(NamedTuple):
+    """The two unit vectors u and v, and the norms of the diagonals `u - v` and `u + v`."""
+
+    u: Direction
+    v: Direction
+    gap: Norm
+    middle: Norm
+    #: The smaller of the vectors' largest magnitudes, which is 0 if either is a zero vector.
+    shorter: Tensor
+
+
+class AngleBetween(WithStatistics[Pair, Rhombus]):
     """Kahan's formula: `2 * atan2(norm(u - v), norm(u + v))` for the unit vectors u and v."""
 
     arguments = ("x1", "x2")
+    Operands = Pair
 
-    def needs_headroom(self) -> bool:
+    def needs_float64(self) -> bool:
         # Rounding the unit vectors to float32 would drown a small angle.
         return True
 
-    def statistics(self, call: Call, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        lengths, (x, y) = Lengths(call), torch.broadcast_tensors(x, y)
-        bearings = *_bearing(lengths, x), *_bearing(lengths, y)
-        gap, middle = _diagonals(x, y, *bearings)
-        shorter = torch.minimum(call.amax(x.abs()), call.amax(y.abs()))
-        return *bearings, *lengths.measure(gap), *lengths.measure(middle), shorter
+    def statistics(self, call: Call, pair: Pair) -> Rhombus:
+        pair = Pair(*torch.broadcast_tensors(pair.x1, pair.x2))
+        u, v = _direction(call, pair.x1), _direction(call, pair.x2)
+        gap, middle = map(Lengths(call).measure, _diagonals(call, pair, u, v))
+        shorter = torch.minimum(call.amax(pair.x1.abs()), call.amax(pair.x2.abs()))
+        return Rhombus(u, v, gap, middle, shorter)
 
-    def value(self, call: Call, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
-        lengths, known = Lengths(call), _Rhombus(*statistics)
-        gap = lengths.length(known.gap_scale, known.gap_total)
-        middle = lengths.length(known.middle_scale, known.middle_total)
-        return torch.where(known.shorter <= 0, math.pi / 2, 2 * gap.atan2(middle))
+    def value(self, call: Call, pair: Pair, stats: Rhombus) -> Tensor:
+        gap, middle = Lengths(call).length(stats.gap), Lengths(call).length(stats.middle)
+        return torch.where(stats.shorter <= 0, math.pi / 2, 2 * gap.atan2(middle))
 
-    def gradient(
-        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor, *statistics: Tensor
-    ) -> Tensor:
-        lengths, known = Lengths(call), _Rhombus(*statistics)
-        gap, middle = _diagonals(x, y, *known[:4])
-        peak, inverse = (known.y_peak, known.y_inverse) if wrt else (known.x_peak, known.x_inverse)
-        gap_scale, middle_scale = known.gap_scale, known.middle_scale
-        gap_root, middle_root = nonzero(known.gap_total).sqrt(), nonzero(known.middle_total).sqrt()
+    def gradient(self, call: Call, wrt: int, grad: Tensor, pair: Pair, stats: Rhombus) -> Tensor:
+        lengths, own = Lengths(call), stats.v if wrt else stats.u
+        gap, middle = _diagonals(call, pair, stats.u, stats.v)
+        gap_scale, middle_scale = stats.gap.scale, stats.middle.scale
+        gap_root, middle_root = (
+            one_if_zero(stats.gap.total).sqrt(),
+            one_if_zero(stats.middle.total).sqrt(),
+        )
         # The diagonals are at right angles, and the way that opens the angle is a mix of them.
         outwards = lengths.scaled(gap, gap_scale) * (middle_root * middle_scale / gap_root)
         backwards = lengths.scaled(middle, middle_scale) * (gap_root * gap_scale / middle_root)
         opening = -outwards - backwards if wrt else outwards - backwards
-        if has_headroom(x):
-            return cast(opening * (inverse * 0.5 * grad / peak), grad.dtype)
-        return product(opening * (inverse * 0.5), grad, over=(peak,))
+        if call.can_widen:
+            return cast(opening * (own.inverse * 0.5 * grad / own.peak), grad.dtype)
+        return product(call, opening * (own.inverse * 0.5), grad, over=(own.peak,))
 
-    def pole(self, call: Call, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
-        return _Rhombus(*statistics).shorter <= 0
+    def pole(self, call: Call, pair: Pair, stats: Rhombus) -> Tensor:
+        return stats.shorter <= 0
 
-    def flat(self, call: Call, wrt: int, x: Tensor, y: Tensor, *statistics: Tensor) -> Tensor:
-        known = _Rhombus(*statistics)
-        return (known.shorter <= 0) | (known.gap_total == 0) | (known.middle_total == 0)
-
-
-class _Rhombus(NamedTuple):
-    """Each side's `_bearing`, both diagonals' measures, and the smaller of the sides' peaks."""
-
-    x_peak: Tensor
-    x_inverse: Tensor
-    y_peak: Tensor
-    y_inverse: Tensor
-    gap_scale: Tensor
-    gap_total: Tensor
-    middle_scale: Tensor
-    middle_total: Tensor
-    shorter: Tensor
+    def zero_gradient_where(self, call: Call, wrt: int, pair: Pair, stats: Rhombus) -> Tensor:
+        return (stats.shorter <= 0) | (stats.gap.total == 0) | (stats.middle.total == 0)
 
 
-def _bearing(lengths: Lengths, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The peak, and the inverse norm of `x / peak`, in which parallel vectors are equal."""
-    peak = lengths.peak(x)
-    return peak, nonzero(lengths.call.sum(divided(x, peak).square())).sqrt().reciprocal()
+def _direction(call: Call, x: Tensor) -> Direction:
+    peak = Lengths(call).peak(x)
+    return Direction(
+        peak, one_if_zero(call.sum(divided(call, x, peak).square())).sqrt().reciprocal()
+    )
 
 
-def _diagonals(x: Tensor, y: Tensor, *bearings: Tensor) -> tuple[Tensor, Tensor]:
-    x_peak, x_inverse, y_peak, y_inverse = bearings
-    x, y = divided(x, x_peak), divided(y, y_peak)
+def _diagonals(call: Call, pair: Pair, u: Direction, v: Direction) -> tuple[Tensor, Tensor]:
+    x, y = divided(call, pair.x1, u.peak), divided(call, pair.x2, v.peak)
     # Not u - v: a fused multiply-add would round only one of two equal products.
-    common = torch.minimum(x_inverse, y_inverse).detach()
-    x_rest, y_rest = x * (x_inverse - common), y * (y_inverse - common)
+    common = torch.minimum(u.inverse, v.inverse).detach()
+    x_rest, y_rest = x * (u.inverse - common), y * (v.inverse - common)
     return (x - y) * common + (x_rest - y_rest), (x + y) * common + (x_rest + y_rest)
 
 

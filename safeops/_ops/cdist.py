@@ -1,24 +1,17 @@
 """The distances between all pairs of two sets of points, a block of rows at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._engine import check, compat, pairs
+from .._engine import Call, CustomDerivatives, cast, check, compat, pairs, private, public, run
 from .._engine.arithmetic import clamp_finite, is_infinite, saturate
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.dtypes import cast, has_headroom
-from .._engine.entry import run
-from .._engine.public import public
 from .._numerics import wide_distances
-from .._numerics.lengths import difference, norm_options
-from .norms import SafePairwiseDistance, pair_rank
+from .._numerics.lengths import Pair, difference, norm_options
+from .norms import Distance, SafePairwiseDistance, pair_rank
 
 _MODES = (
     "use_mm_for_euclid_dist_if_necessary",
@@ -30,96 +23,93 @@ _MODES = (
 class SquaredDistance(SafePairwiseDistance):
     """The square of the distance between paired vectors."""
 
-    def value(self, call: Call, x: Tensor, *rest: Tensor) -> Tensor:
-        distance = super().value(call, x, *rest)
+    def value(self, call: Call, x: Pair, stats: Distance) -> Tensor:
+        distance = super().value(call, x, stats)
         return saturate(distance * distance, unless=is_infinite(distance))
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
-        lengths, (y, shrinkage, *measured) = self.lengths(call), rest
-        half = difference(x, y, shrinkage)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Pair, stats: Distance) -> Tensor:
+        lengths, half = self.lengths(call), difference(call, x.x1, x.x2, stats.prescale)
         if self.kind != "square":
-            half = lengths.slope(half, *measured) * clamp_finite(lengths.length(*measured))
-        return cast(half * grad * ((-2 if wrt else 2) * shrinkage.reciprocal()), grad.dtype)
+            half = lengths.slope(half, stats.norm) * clamp_finite(lengths.length(stats.norm))
+        return cast(half * grad * ((-2 if wrt else 2) * stats.prescale.reciprocal()), grad.dtype)
 
-    def flat(self, call: Call, wrt: int, x: Tensor, *rest: Tensor) -> Tensor | None:
-        return None if self.kind == "square" else super().flat(call, wrt, x, *rest)
+    def zero_gradient_where(self, call: Call, wrt: int, x: Pair, stats: Distance) -> Tensor | None:
+        return None if self.kind == "square" else super().zero_gradient_where(call, wrt, x, stats)
 
 
-class SafeCdist(Operator):
-    """A distance is symmetric, so every derivative is written for the first set of points."""
-
-    arguments: ClassVar[tuple[str, ...]] = ("x1", "x2")
-    counterpart: ClassVar[str | None] = "cdist"
-    aligned = False
+class AllPairs(CustomDerivatives):
+    broadcasts = False
 
     p: float
     kind: str
     squared: bool
 
-    def paired(self) -> SafePairwiseDistance:
-        return (SquaredDistance if self.squared else SafePairwiseDistance)(self.p, self.kind)
 
-    def value(self, call: Call, *points: Tensor) -> Tensor:
+class SafeCdist(AllPairs):
+    """A distance is symmetric, so every derivative is written for the first set of points."""
+
+    arguments = ("x1", "x2")
+    autocast_like = "cdist"
+
+    def paired(self) -> SafePairwiseDistance:
+        return (SquaredDistance if self.squared else SafePairwiseDistance)(p=self.p, kind=self.kind)
+
+    def value(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
         if compat.must_stand_alone():
-            return pairs.values_at_once(self.paired(), *points)
-        if _is_traced(points):
-            return _distances_node(*points, self.p, self.kind, self.squared)
-        x, y = points
-        return pairs.values(self.paired(), x, y, self._in_float64(wide_distances.distances, x, y))
+            return pairs.values_at_once(self.paired(), x, y)
+        if _is_traced((x, y)):
+            return _distances_node(x, y, self.p, self.kind, self.squared)
+        unfused = self._in_float64(call, wide_distances.distances, x, y)
+        return pairs.values(self.paired(), x, y, unfused)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         operands = seen_from(wrt, grad, x, y)
         if _is_traced(operands):
             return _pull_back_node(*operands, self.p, self.kind, self.squared)
-        return self.pull_back(*operands)
+        return self.pull_back(call, *operands)
 
-    def pull_back(self, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        unfused = self._in_float64(wide_distances.gradient, grad, x, y)
+    def pull_back(self, call: Call, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        unfused = self._in_float64(call, wide_distances.gradient, grad, x, y)
         return pairs.gradient(self.paired(), grad, x, y, unfused)
 
-    def smooth_gradient(self, call: Call, wrt: int, grad: Tensor, *points: Tensor) -> Tensor:
-        operands = seen_from(wrt, grad, *points)
-        if compat.transform_is_active() or compat.are_ordinary(operands):
-            return run(CdistGradient(self.p, self.kind, self.squared), *operands)
-        return self.pull_back(*operands)
+    def differentiable_gradient(
+        self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor
+    ) -> Tensor:
+        operands = seen_from(wrt, grad, x, y)
+        if private.transform_is_active() or compat.are_ordinary(operands):
+            return run(CdistGradient(**vars(self)), *operands)
+        return self.pull_back(call, *operands)
 
-    def tangent(self, call: Call, wrt: int, tangent: Tensor, *points: Tensor) -> Tensor:
-        pushed = pairs.tangent(self.paired(), tangent, *(points[::-1] if wrt else points))
+    def tangent(self, call: Call, wrt: int, tangent: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        pushed = pairs.tangent(self.paired(), tangent, *((y, x) if wrt else (x, y)))
         return pushed.mT if wrt else pushed
 
-    def reach(self, call: Call, wrt: int, size: Tensor, *operands: Any) -> Tensor:
+    def max_incoming(self, call: Call, wrt: int, size: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return call.amax(size, (-2,)).mT if wrt else call.amax(size, (-1,))
 
-    def _in_float64(self, formula: Callable[..., Tensor], *tensors: Tensor) -> Any:
+    def _in_float64(self, call: Call, formula: Callable[..., Tensor], *tensors: Tensor) -> Any:
         if compat.is_traced_or_transformed() or not all(map(compat.is_plain_tensor, tensors)):
             return None
-        suits = (
-            self.kind == "square" and has_headroom(tensors[-1]) and all(x.numel() for x in tensors)
-        )
+        suits = self.kind == "square" and call.can_widen and all(x.numel() for x in tensors)
         return partial(formula, squared=self.squared) if suits else None
 
 
-class CdistGradient(Operator):
+class CdistGradient(AllPairs):
     """The gradient as an operator of its own, so that a graph through it keeps no differences."""
 
     arguments = ("grad", "x1", "x2")
-    aligned = False
-
-    p: float
-    kind: str
-    squared: bool
 
     def value(self, call: Call, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return SafeCdist(self.p, self.kind, self.squared).gradient(call, 0, grad, x, y)
+        return SafeCdist(**vars(self)).gradient(call, 0, grad, x, y)
 
-    def reach(self, call: Call, wrt: int, size: Tensor, *operands: Any) -> Tensor:
+    def max_incoming(self, call: Call, wrt: int, size: Tensor, *_: Tensor) -> Tensor:
         return call.amax(size, (-2, -1))
 
     def gradient(
-        self, call: Call, wrt: int, grad: Tensor, incoming: Tensor, *points: Tensor
+        self, call: Call, wrt: int, grad: Tensor, incoming: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
-        formula = SafeCdist(self.p, self.kind, self.squared).pull_back
-        x, y = (each.expand(*grad.shape[:-2], -1, -1) for each in points)
+        formula = partial(SafeCdist(**vars(self)).pull_back, call)
+        x, y = (points.expand(*grad.shape[:-2], -1, -1) for points in (x, y))
         step = pairs.rows_per_block(grad.shape[:-2], y)
         parts: list[Tensor] = []
         for push, *rows in zip(*(t.split(step, -2) for t in (grad, incoming, x)), strict=True):
@@ -128,7 +118,7 @@ class CdistGradient(Operator):
             parts.append(part + parts.pop() if wrt == 2 and parts else part)
         return torch.cat(parts, -2)
 
-    smooth_gradient = gradient
+    differentiable_gradient = gradient
 
 
 def seen_from(wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -149,6 +139,25 @@ _pull_back_node = pairs.as_node(
     "_cdist_pull_back(Tensor grad, Tensor x, Tensor y, float p, str kind, bool squared)",
     CdistGradient,
     lambda grad, x, *_: (*grad.shape[:-2], *x.shape[-2:]),
+)
+
+
+def _save_points(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, y, p, kind, squared = inputs
+    ctx.save_for_backward(x, y)
+    ctx.op = CdistGradient(p=p, kind=kind, squared=squared)
+
+
+def _node_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """For an exported model, which holds the node without the Function around it."""
+    x, y = ctx.saved_tensors
+    needs_x, needs_y, *_ = ctx.needs_input_grad
+    of_x = run(ctx.op, grad, x, y) if needs_x else None
+    return of_x, run(ctx.op, grad.mT, y, x) if needs_y else None, None, None, None
+
+
+torch.library.register_autograd(
+    "safeops::_cdist_distances", _node_backward, setup_context=_save_points
 )
 
 
@@ -185,7 +194,8 @@ def safe_cdist(
     pair_rank(name, x1, x2)
     check.choice(name, "compute_mode", compute_mode, _MODES)
     _check_shapes(name, x1.shape, x2.shape)
-    return run(SafeCdist(*norm_options(name, p), check.flag(name, "squared", squared)), x1, x2)
+    op = SafeCdist(**norm_options(name, p), squared=check.flag(name, "squared", squared))
+    return run(op, x1, x2)
 
 
 def _check_shapes(name: str, first: Sequence[int], second: Sequence[int]) -> None:

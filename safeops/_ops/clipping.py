@@ -1,7 +1,5 @@
 """Clipping gradients by their norm."""
 
-from __future__ import annotations
-
 import math
 import types
 import warnings
@@ -12,13 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine import check, compat
-from .._engine.dtypes import LARGEST, SMALLEST_NORMAL, wide_dtype
-from .._engine.public import public
+from .._engine import LARGEST, SMALLEST_NORMAL, check, compat, private, public
+from .._engine.dtypes import widest_dtype
 
 _NAME = "clip_grad_norm_"
 # Up to this power, float64 holds any sum of powers of float32s.
 _WIDE_POWERS = 6
+# On the CPU a norm adds its terms one after the other, so its error grows with their number. A
+# large tensor is measured in rows of this length, and only a small one is copied to float64.
+_ROW, _SMALL = 128, 2**13
 
 
 class Norm(NamedTuple):
@@ -29,7 +29,23 @@ class Norm(NamedTuple):
 
 
 def _norms(tensors: Sequence[Tensor], p: float, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors), p, dtype=dtype))
+    return torch.stack(list(private.norms(tensors, p, dtype)))
+
+
+def _cpu_norm(tensors: Sequence[Tensor], p: float, dtype: torch.dtype) -> Tensor:
+    """In float64, from powers that are mostly taken in `dtype`."""
+    parts = []
+    for x in tensors:
+        if x.numel() > _SMALL:
+            if not x.is_contiguous():
+                # In the order of memory, so that a channels-last tensor isn't copied.
+                x = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
+            if rest := x.numel() % _ROW:
+                x, last = x.flatten().tensor_split([-rest])
+                parts.append(last)
+            x = torch.linalg.vector_norm(x.reshape(-1, _ROW), p, 1, dtype=dtype)
+        parts.append(x)
+    return torch.linalg.vector_norm(_norms(parts, p, torch.float64), p)
 
 
 def _unit(size: Tensor) -> Tensor:
@@ -44,12 +60,12 @@ def _is_trusted(norm: float, p: float, dtype: torch.dtype) -> bool:
 def _measure(tensors: Sequence[Tensor], p: float) -> Norm:
     """Of tensors with one dtype, on one device."""
     first = tensors[0]
-    wide, own = wide_dtype(first), torch.promote_types(first.dtype, torch.float32)
+    wide, own = widest_dtype(first), torch.promote_types(first.dtype, torch.float32)
     one = first.new_ones((), dtype=wide)
     if p == math.inf:
         return Norm(torch.linalg.vector_norm(_norms(tensors, p).to(wide), p), one)
-    if check.can_look_at(first):
-        quick = torch.linalg.vector_norm(_norms(tensors, p, own).to(wide), p)
+    if check.can_read(first):
+        quick = _cpu_norm(tensors, p, own)
         if _is_trusted(quick.item(), p, own):
             return Norm(quick, one)
     if own is not wide and p <= _WIDE_POWERS:
@@ -65,8 +81,7 @@ def _combine(sizes: Tensor, multiples: Tensor, p: float) -> Norm:
 
 
 def _local(grad: Any) -> Tensor:
-    local: Tensor = grad.to_local() if compat.is_distributed(grad) else grad
-    return local
+    return grad.to_local() if compat.is_distributed(grad) else grad
 
 
 def _real_values(grad: Any) -> Tensor:
@@ -102,13 +117,13 @@ def _scale_(tensors: list[Tensor], target: Tensor, size: Tensor) -> None:
     """Multiplies tensors with one dtype, on one device, by `target / size`, which is at most 1."""
     first, factor = tensors[0], target / size
     own = torch.promote_types(first.dtype.to_real(), torch.float32)
-    if check.can_look_at(factor) and first.is_cpu:
+    if check.can_read(factor) and first.is_cpu:
         steps = [factor] if factor != 1 else []
         if factor < SMALLEST_NORMAL[own]:
             # A subnormal factor has lost digits.
             steps = [target.sqrt() / size.sqrt()] * 2
         for step in steps:
-            torch._foreach_mul_(tensors, step.to(own))
+            private.multiply_(tensors, step.to(own))
         return
     factor = factor.to(device=first.device, dtype=own, non_blocking=not first.is_cpu)
     if first.dtype is torch.float16 and not any(x.is_sparse for x in tensors):
@@ -116,7 +131,7 @@ def _scale_(tensors: list[Tensor], target: Tensor, size: Tensor) -> None:
         for x in tensors:
             x.unsqueeze(0).mul_(factor.unsqueeze(0))
     else:
-        torch._foreach_mul_(tensors, factor)
+        private.multiply_(tensors, factor)
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -146,7 +161,7 @@ def _clip(grads: list[Tensor], max_norm: float, p: float, error_if_nonfinite: bo
         sharding = compat.is_distributed(grad) and (given.device_mesh, given.placements)
         groups[grad.device, grad.dtype, sharding].append(grad)
 
-    home, wide = grads[0].device, wide_dtype(grads[0])
+    home, wide = grads[0].device, widest_dtype(grads[0])
     norms = [torch.stack(_measure_group(group, p)).to(home, wide) for group in groups.values()]
     sizes, multiples = torch.stack(norms, 1)
     size, multiple = norms[0] if len(norms) == 1 else _combine(sizes, multiples, p)

@@ -1,134 +1,145 @@
 """Eigenvectors and singular vectors, with a gradient where their values are equal."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from .._engine import Call, Tensors, cast, public
 from .._engine.arithmetic import clamp_finite
-from .._engine.call import Call
-from .._engine.public import public
 from .._numerics import shape_checks
-from .._numerics.exponents import exponent_of, normalised, peak_of, restored
-from .._numerics.matrices import (
-    Factorising,
-    minus_transpose,
-    nan_where_spoiled,
-    plus_transpose,
-    reciprocal_unless,
-    resolution,
-    run_on_matrices,
-    scaled_eigh,
-    scaled_svd,
-    without_noise,
-)
+from .._numerics.exponents import exponent_of, normalised, peak_of, propagate_nan, restored
+from .._numerics.factorisations import Decomposed, Factors, Truncating, eigh, svd
+from .._numerics.matrices import identity_like, minus_transpose, plus_transpose, reciprocal_unless
+from .._numerics.matrix_operators import run_on_matrices
+from .._numerics.refusals import read_any, refuse, require_symmetric
+from .._numerics.ties import is_undetermined, ties_among
 
 
-def _ties(values: Tensor, rtol: float) -> Tensor:
-    """Which pairs of a sorted row are joined by gaps that count as 0. Each value is its own tie."""
-    values = values.detach()
-    steps = values - torch.cat([values[..., :1], values[..., :-1]], -1)
-    groups = (~(steps.abs() <= resolution(values, rtol))).to(values.dtype).cumsum(-1)
-    return groups == groups.mT
+class Decomposition(Truncating[Decomposed]):
+    #: The field of `Decomposed` that each result comes from.
+    result_names: ClassVar[tuple[str, ...]]
+    #: What to write for a loss whose gradient a tie leaves undetermined.
+    advice: ClassVar[str]
+
+    #: Whether this call is part of a second derivative, which at a tie is only finite.
+    is_inner: bool = False
+
+    def gradient_of_finite(self, call: Call, grad: Sequence[Tensor], x: Tensor) -> Tensor:
+        stats = self.statistics(call, x.detach())
+        scaled, exponent = (call.widen(x), x.new_zeros(())) if call.can_widen else normalised(x)
+        results = run_on_matrices(self.replace(is_inner=True), scaled)
+        stats = stats._replace(**dict(zip(self.result_names, results, strict=True)))
+        stats = stats._replace(values=stats.values.unsqueeze(-2), exponent=exponent)
+        return self.gradient(call, 0, [cast(part, scaled.dtype) for part in grad], x, stats)
+
+    def outside_domain(self, call: Call, x: Tensor, stats: Decomposed) -> Tensor:
+        return stats.ties.sum(-1) > 1
+
+    def checked(
+        self, call: Call, gradient: Tensor, stats: Decomposed, evidence: Callable[[], Tensors]
+    ) -> Tensor:
+        """Refuses a gradient that `is_undetermined`, for which `evidence` gives the arguments."""
+        used = dict(zip(self.result_names, call.used_results, strict=False))
+        # Only a loss on both the values and the vectors can be undetermined.
+        checks = used.get("values") and sum(used.values()) > 1 and not self.is_inner
+        if not checks or read_any(stats.ties & (identity_like(stats.ties) == 0)) is False:
+            return gradient
+        with torch.no_grad():
+            is_wrong = is_undetermined(gradient, stats, self.precision, *evidence())
+        refuse(
+            is_wrong,
+            RuntimeError,
+            f"{self.name}: the loss depends on values that are equal and on their vectors, and no "
+            f"gradient of the vectors is right there. {self.advice}",
+        )
+        # Under `is_grads_batched` nothing can be read or asserted.
+        return torch.where(is_wrong, math.nan, gradient)
 
 
-def _has_a_twin(values: Tensor, rtol: float) -> Tensor:
-    return _ties(values, rtol).sum(-1) > 1
+def _with_ties(factors: Factors) -> Decomposed:
+    ties = ties_among(factors.values, factors.gap_noise)
+    return Decomposed(factors.left, factors.values, factors.right.mT, factors.exponent, ties)
 
 
-class SafeEigh(Factorising):
+class SafeEigh(Decomposition):
     results = 2
-    counterpart = "linalg_eigh"
+    result_names = ("values", "u")
+    autocast_like = "linalg_eigh"
+    advice = "For V @ diag(fn(w)) @ V.mT, write safeops.matrix_function(input, fn)."
 
-    rtol: float
+    def statistics(self, call: Call, x: Tensor) -> Decomposed:
+        require_symmetric(self.name, x, self.precision)
+        return _with_ties(eigh(call, x, self.tolerance).ordered(descending=False))
 
-    def statistics(self, call: Call, x: Tensor) -> tuple[Tensor, ...]:
-        values, vectors, exponent = scaled_eigh(x)
-        return without_noise(values, self.rtol), vectors, exponent
+    def value(self, call: Call, x: Tensor, stats: Decomposed) -> tuple[Tensor, Tensor]:
+        values = restored(stats.values, stats.exponent).squeeze(-2)
+        return values, propagate_nan(stats.u, stats.exponent)
 
-    def value(self, call: Call, x: Tensor, *factors: Tensor) -> tuple[Tensor, ...]:
-        values, vectors, exponent = factors
-        return restored(values, exponent).squeeze(-2), nan_where_spoiled(vectors, exponent)
-
-    def gradient(
-        self, call: Call, wrt: int, grad: Sequence[Tensor], x: Tensor, *factors: Tensor
-    ) -> Tensor:
-        values, vectors, exponent = factors
-        by_values = plus_transpose(vectors * (grad[0] * 0.5).unsqueeze(-2) @ vectors.mT)
-        by_vectors, grad_exponent = normalised(grad[1])
-        weights = reciprocal_unless(_ties(values, self.rtol), values - values.mT)
-        weights, weight_exponent = normalised(weights)
-        turned = plus_transpose(vectors @ (vectors.mT @ by_vectors * weights) @ vectors.mT)
-        turned = restored(turned, grad_exponent + weight_exponent - exponent - 1)
-        return by_values + clamp_finite(turned)
-
-    def differentiable_gradient(self, call: Call, grad: Sequence[Tensor], x: Tensor) -> Tensor:
-        scaled, exponent = normalised(x)
-        values, vectors = run_on_matrices(self, scaled)
-        return self.gradient(call, 0, grad, x, values.unsqueeze(-2), vectors, exponent)
-
-    def outside(self, call: Call, x: Tensor, values: Tensor, *others: Tensor) -> Tensor:
-        return _has_a_twin(values, self.rtol)
+    def gradient(self, call: Call, wrt: int, grad: Any, x: Tensor, stats: Decomposed) -> Tensor:
+        (of_values, of_vectors), vectors, values = grad, stats.u, stats.values
+        by_values = plus_transpose(vectors * (of_values * 0.5).unsqueeze(-2) @ vectors.mT)
+        by_vectors, grad_exponent = normalised(of_vectors)
+        by_vectors, exponent = vectors.mT @ by_vectors, grad_exponent - stats.exponent
+        weights, weight_exponent = normalised(reciprocal_unless(stats.ties, values - values.mT))
+        turned = plus_transpose(vectors @ (by_vectors * cast(weights, vectors.dtype)) @ vectors.mT)
+        gradient = by_values + clamp_finite(restored(turned, exponent + weight_exponent - 1))
+        return self.checked(call, gradient, stats, lambda: (of_values, by_vectors, exponent))
 
 
-class SafeSvd(Factorising):
+class SafeSvd(Decomposition):
     results = 3
-    counterpart = "linalg_svd"
+    result_names = ("u", "values", "vh")
+    autocast_like = "linalg_svd"
+    advice = (
+        "For U @ Vh, write safeops.nearest_rotation(input, proper=False). For U @ diag(f(S)) @ Vh, "
+        "write input @ safeops.matrix_function(input.mT @ input, fn), with fn(w) = f(sqrt(w)) / "
+        "sqrt(w)."
+    )
 
-    rtol: float
+    def statistics(self, call: Call, x: Tensor) -> Decomposed:
+        return _with_ties(svd(call, x, self.tolerance).ordered(descending=True))
 
-    def statistics(self, call: Call, x: Tensor) -> tuple[Tensor, ...]:
-        u, values, vh, exponent = scaled_svd(x)
-        return u, without_noise(values, self.rtol), vh, exponent
+    def value(self, call: Call, x: Tensor, stats: Decomposed) -> tuple[Tensor, Tensor, Tensor]:
+        u, vh = (propagate_nan(vectors, stats.exponent) for vectors in (stats.u, stats.vh))
+        return u, restored(stats.values, stats.exponent).squeeze(-2), vh
 
-    def value(self, call: Call, x: Tensor, *factors: Tensor) -> tuple[Tensor, ...]:
-        u, values, vh, exponent = factors
-        values = restored(values, exponent).squeeze(-2)
-        return nan_where_spoiled(u, exponent), values, nan_where_spoiled(vh, exponent)
-
-    def gradient(
-        self, call: Call, wrt: int, grad: Sequence[Tensor], x: Tensor, *factors: Tensor
-    ) -> Tensor:
-        u, values, vh, exponent = factors
+    def gradient(self, call: Call, wrt: int, grad: Any, x: Tensor, stats: Decomposed) -> Tensor:
+        (of_u, of_values, of_vh), u, vh = grad, stats.u, stats.vh
         # Halved, since an element of u may be rounded to just above 1.
-        by_values = u * torch.where(values == 0, 0, grad[1].unsqueeze(-2) * 0.5) @ vh * 2
-        grad_exponent = exponent_of(torch.maximum(peak_of(grad[0]), peak_of(grad[2])))
-        by_u, by_vh = (part * (-grad_exponent).exp2() for part in (grad[0], grad[2]))
-        turned, weight_exponent = self._turn(by_u, by_vh, u, values, vh)
-        return by_values + clamp_finite(
-            restored(turned, grad_exponent + weight_exponent - exponent)
+        by_values = u * torch.where(stats.values == 0, 0, of_values.unsqueeze(-2) * 0.5) @ vh * 2
+        grad_exponent = exponent_of(torch.maximum(peak_of(of_u), peak_of(of_vh)))
+        by_u, by_vh = (part * (-grad_exponent).exp2() for part in (of_u, of_vh))
+        turned, weight_exponent = _turn(by_u, by_vh, stats)
+        exponent = grad_exponent - stats.exponent
+        gradient = by_values + clamp_finite(restored(turned, exponent + weight_exponent))
+        return self.checked(
+            call, gradient, stats, lambda: (of_values, u.mT @ by_u + vh @ by_vh.mT, exponent)
         )
 
-    def _turn(
-        self, by_u: Tensor, by_vh: Tensor, u: Tensor, values: Tensor, vh: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The part of the gradient that turns the vectors, and the exponent of its scale."""
-        sums = values + values.mT
-        over_sums = reciprocal_unless(sums == 0, sums)
-        over_gaps = reciprocal_unless(_ties(values, self.rtol), values - values.mT)
-        exponent = exponent_of(torch.maximum(peak_of(over_sums), peak_of(over_gaps)))
-        unit = (-exponent).exp2()
-        left, right = u.mT @ by_u, vh @ by_vh.mT
-        # Turning U and V together changes nothing at a tie. Turning them apart does.
-        together, apart = minus_transpose(left + right), minus_transpose(left - right)
-        inner = (together * (over_gaps * unit) + apart * (over_sums * unit)) * 0.5
-        inverse = reciprocal_unless(values == 0, values) * unit
-        if u.shape[-2] > vh.shape[-1]:
-            return (u @ inner + (by_u - u @ left) * inverse) @ vh, exponent
-        if u.shape[-2] < vh.shape[-1]:
-            return u @ (inner @ vh + inverse.mT * (by_vh - right.mT @ vh)), exponent
-        return u @ inner @ vh, exponent
 
-    def differentiable_gradient(self, call: Call, grad: Sequence[Tensor], x: Tensor) -> Tensor:
-        scaled, exponent = normalised(x)
-        u, values, vh = run_on_matrices(self, scaled)
-        return self.gradient(call, 0, grad, x, u, values.unsqueeze(-2), vh, exponent)
-
-    def outside(self, call: Call, x: Tensor, u: Tensor, values: Tensor, *others: Tensor) -> Tensor:
-        return _has_a_twin(values, self.rtol)
+def _turn(by_u: Tensor, by_vh: Tensor, stats: Decomposed) -> tuple[Tensor, Tensor]:
+    """The part of the SVD's gradient that turns the vectors, and the exponent of its scale."""
+    u, values, vh = stats.u, stats.values, stats.vh
+    sums = values + values.mT
+    over_sums = reciprocal_unless(sums == 0, sums)
+    over_gaps = reciprocal_unless(stats.ties, values - values.mT)
+    exponent = exponent_of(torch.maximum(peak_of(over_sums), peak_of(over_gaps)))
+    over_sums, over_gaps, inverse = (
+        cast(weights * (-exponent).exp2(), u.dtype)
+        for weights in (over_sums, over_gaps, reciprocal_unless(values == 0, values))
+    )
+    left, right = u.mT @ by_u, vh @ by_vh.mT
+    # Turning U and V together changes nothing at a tie. Turning them apart does.
+    together, apart = minus_transpose(left + right), minus_transpose(left - right)
+    inner = (together * over_gaps + apart * over_sums) * 0.5
+    if u.shape[-2] > vh.shape[-1]:
+        return (u @ inner + (by_u - u @ left) * inverse) @ vh, exponent
+    if u.shape[-2] < vh.shape[-1]:
+        return u @ (inner @ vh + inverse.mT * (by_vh - right.mT @ vh)), exponent
+    return u @ inner @ vh, exponent
 
 
 @public
@@ -136,9 +147,7 @@ def safe_eigh(input: Tensor, *, rtol: float | None = None) -> Any:
     """The eigenvalues, in ascending order, and the eigenvectors of a symmetric matrix.
 
     The gradient of ``torch.linalg.eigh`` is NaN if any two eigenvalues are equal, even when the
-    loss uses neither. **For** ``V @ diag(f(w)) @ V.mT`` **this one is wrong there**, as any
-    gradient of ``eigh`` must be: use :func:`safe_sqrtm`, :func:`safe_powm`, :func:`safe_logm` or
-    :func:`clamp_eigenvalues`.
+    loss uses neither. For ``V @ diag(f(w)) @ V.mT``, use :func:`matrix_function`.
 
     >>> a = torch.tensor([1.0, 1.0, 3.0]).diag().requires_grad_()
     >>> top = torch.linalg.eigh(a).eigenvectors[:, -1]
@@ -149,12 +158,17 @@ def safe_eigh(input: Tensor, *, rtol: float | None = None) -> Any:
     tensor([0.0000, 0.0000, 0.2500])
 
     Args:
-        input: Matrices of shape ``(..., n, n)``. Their symmetric part is read.
-        rtol: An eigenvalue, or a gap between neighbours, of at most this share of the largest
-            counts as 0. By default 16 eps, float32's for the half types.
+        input: Symmetric matrices of shape ``(..., n, n)``.
+        rtol: An eigenvalue, or a gap between two, of at most this share of the largest counts as
+            0. By default only one that rounding the input's elements could have made does.
 
     Returns:
         torch's named tuple ``(eigenvalues, eigenvectors)``, with the vectors in columns.
+
+    Raises:
+        ValueError: If the matrix is not symmetric, as in :func:`safe_sqrtm`.
+        RuntimeError: In backward, if equal eigenvalues leave a significant share of the gradient
+            undetermined, as they do for ``V @ diag(f(w)) @ V.mT``.
 
     Edges:
         Turning within a group of equal eigenvalues adds 0 to the gradient, so that is true for a
@@ -162,9 +176,8 @@ def safe_eigh(input: Tensor, *, rtol: float | None = None) -> Any:
         Second derivatives are only finite there, and :func:`watch` reports the tie. A matrix that
         holds a NaN or inf gives NaN.
     """
-    name = "safe_eigh"
-    shape_checks.square(name, input)
-    op = SafeEigh(shape_checks.rtol(name, rtol, input))
+    shape_checks.square("safe_eigh", input)
+    op = SafeEigh(**shape_checks.tolerance("safe_eigh", input, rtol))
     return torch.return_types.linalg_eigh(run_on_matrices(op, input))  # type: ignore[attr-defined]
 
 
@@ -173,8 +186,7 @@ def safe_svd(input: Tensor, *, rtol: float | None = None) -> Any:
     """The reduced singular value decomposition, ``input = U @ diag(S) @ Vh``.
 
     The gradient of ``torch.linalg.svd`` is NaN if any two singular values are equal, even when the
-    loss uses neither. **For** ``U @ diag(f(S)) @ Vh`` **this one is wrong there**, as for
-    :func:`safe_eigh`. For ``U @ Vh``, use :func:`nearest_rotation`.
+    loss uses neither. For ``U @ Vh``, use :func:`nearest_rotation`.
 
     >>> a = torch.tensor([2.0, 0.0, 0.0]).diag().requires_grad_()
     >>> top = torch.linalg.svd(a).U[:, 0]
@@ -192,9 +204,9 @@ def safe_svd(input: Tensor, *, rtol: float | None = None) -> Any:
         torch's named tuple ``(U, S, Vh)``, as with ``full_matrices=False``.
 
     Edges:
-        As :func:`safe_eigh`. A singular value of 0 has gradient 0.
+        As :func:`safe_eigh`, so at equal values backward refuses ``U @ diag(f(S)) @ Vh``. A
+        singular value of 0 has gradient 0.
     """
-    name = "safe_svd"
-    shape_checks.matrix(name, input)
-    op = SafeSvd(shape_checks.rtol(name, rtol, input))
+    shape_checks.matrix("safe_svd", input)
+    op = SafeSvd(**shape_checks.tolerance("safe_svd", input, rtol))
     return torch.return_types.linalg_svd(run_on_matrices(op, input))  # type: ignore[attr-defined]

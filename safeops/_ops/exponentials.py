@@ -1,17 +1,11 @@
 """Exponentials."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, Elementwise, check, public, run
 from .._numerics.elementary import Series, branch, expm1, split_exp
 
 # (exprel(x) - 1) / x for |x| <= 1, and the slope of exprel for |x| <= 1.4.
@@ -22,7 +16,7 @@ _EXPONENTS = (-60, 2000)
 
 
 class SafeExp(Elementwise):
-    counterpart = "exp"
+    autocast_like = "exp"
 
     max_slope: float | None
 
@@ -38,7 +32,7 @@ class SafeExp(Elementwise):
 
 
 class SafeExpm1(SafeExp):
-    counterpart = "expm1"
+    autocast_like = "expm1"
 
     def value(self, call: Call, x: Tensor) -> Tensor:
         return expm1(x)
@@ -46,10 +40,12 @@ class SafeExpm1(SafeExp):
 
 class Exprel(Elementwise):
     def value(self, call: Call, x: Tensor) -> Tensor:
-        bounded = x.clamp(*_EXPONENTS)
-        exp = split_exp(bounded)
-        away = exp.times_rest((exp.first - 1) / torch.minimum(x, bounded))
-        return torch.where(x.abs() < 1, 1 + x * _exprel_remainder(x), away)
+        def away(x: Tensor) -> Tensor:
+            bounded = x.clamp(*_EXPONENTS)
+            exp = split_exp(bounded)
+            return exp.times_rest((exp.first - 1) / torch.minimum(x, bounded))
+
+        return branch(x.abs() < 1, lambda x: 1 + x * _exprel_remainder(x), away, x)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         def away(x: Tensor, grad: Tensor) -> Tensor:
@@ -87,7 +83,8 @@ def safe_exp(input: Tensor, *, max_slope: float | None = None) -> Tensor:
         A result that doesn't fit is ``finfo.max``, and keeps its gradient. At -inf the value and
         the gradient are 0; at inf the value is inf.
     """
-    return run(SafeExp(check.optional_number("safe_exp", "max_slope", max_slope, above=0)), input)
+    max_slope = check.optional_number("safe_exp", "max_slope", max_slope, above=0)
+    return run(SafeExp(max_slope=max_slope), input)
 
 
 @public
@@ -113,7 +110,7 @@ def safe_expm1(input: Tensor, *, max_slope: float | None = None) -> Tensor:
         with gradient 0; at inf it is inf.
     """
     max_slope = check.optional_number("safe_expm1", "max_slope", max_slope, above=0)
-    return run(SafeExpm1(max_slope), input)
+    return run(SafeExpm1(max_slope=max_slope), input)
 
 
 @public

@@ -1,64 +1,55 @@
 """Masked maxima and minima."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check, compat
+from .._engine import Call, cast, check, compat, public, run_masked
 from .._engine.arithmetic import is_finite, is_nan
-from .._engine.call import Call
-from .._engine.dtypes import cast
-from .._engine.entry import run_masked
-from .._engine.public import public
-from .._numerics.rows import RowOperator, rows_of
+from .._numerics.rows import Masked, RowOperator, rows_of
 
 
-class MaskedAmax(RowOperator):
+class Extreme(NamedTuple):
+    value: Tensor
+    #: How many elements have that value, and share its gradient.
+    ties: Tensor
+
+
+class MaskedAmax(RowOperator[Extreme]):
     #: The extreme is `sign * max(sign * x)`.
     sign: ClassVar[int] = 1
 
     fill: float
 
-    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
-        rows = rows_of(call, mask)
-        extreme = self.signed(rows.amax(rows.keep(self.signed(x), -math.inf)))
-        return extreme, rows.sum(rows.keep(cast(x == rows.spread(extreme), x.dtype)))
+    def statistics(self, call: Call, x: Masked) -> Extreme:
+        rows = rows_of(call, x.mask)
+        value = self.signed(rows.amax(rows.keep(self.signed(x.input), -math.inf)))
+        is_extreme = cast(x.input == rows.broadcast(value), call.compute_dtype)
+        return Extreme(value, rows.sum(rows.keep(is_extreme)))
 
-    def value(self, call: Call, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
+    def value(self, call: Call, x: Masked, extreme: Extreme) -> Tensor:
         if not compat.is_shipping():
-            return extreme
-        # Autograd takes a shipped model's gradient from its value.
-        rows = rows_of(call, mask)
-        moved = torch.where((x == rows.spread(extreme)) & is_finite(x), x - x.detach(), 0)
-        return extreme + rows.sum(rows.keep(moved)) / ties.clamp_min(1)
+            return extreme.value
+        # In an exported model, autograd takes the gradient from this formula.
+        rows = rows_of(call, x.mask)
+        is_extreme = (x.input == rows.broadcast(extreme.value)) & is_finite(x.input)
+        moved = torch.where(is_extreme, x.input - x.input.detach(), 0)
+        return extreme.value + rows.sum(rows.keep(moved)) / extreme.ties.clamp_min(1)
 
-    def gradient(
-        self,
-        call: Call,
-        wrt: int,
-        grad: Tensor,
-        x: Tensor,
-        mask: Any,
-        extreme: Tensor,
-        ties: Tensor,
-    ) -> Tensor:
-        share = grad / cast(torch.where(is_nan(extreme), extreme, ties.clamp_min(1)), grad.dtype)
-        return rows_of(call, mask).spread(share).expand_as(x)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, extreme: Extreme) -> Tensor:
+        ties = torch.where(is_nan(extreme.value), extreme.value, extreme.ties.clamp_min(1))
+        return rows_of(call, x.mask).broadcast(grad / cast(ties, grad.dtype)).expand_as(x.input)
 
-    def pole(self, call: Call, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor) -> Tensor:
-        return (ties == 0) & ~is_nan(extreme)
+    def pole(self, call: Call, x: Masked, extreme: Extreme) -> Tensor:
+        return (extreme.ties == 0) & ~is_nan(extreme.value)
 
-    def flat(
-        self, call: Call, wrt: int, x: Tensor, mask: Any, extreme: Tensor, ties: Tensor
-    ) -> Tensor:
-        rows = rows_of(call, mask)
-        extreme = rows.spread(extreme)
-        return rows.or_dropped(x < extreme if self.sign > 0 else x > extreme)
+    def zero_gradient_where(self, call: Call, wrt: int, x: Masked, extreme: Extreme) -> Tensor:
+        rows = rows_of(call, x.mask)
+        value = rows.broadcast(extreme.value)
+        return rows.or_masked_out(x.input < value if self.sign > 0 else x.input > value)
 
     def signed(self, x: Tensor) -> Tensor:
         return x if self.sign > 0 else -x
@@ -100,7 +91,7 @@ def masked_amax(
         Ties share the gradient equally. A masked-out element, even NaN or inf, has no effect and
         gets gradient 0.
     """
-    op = MaskedAmax(check.number("masked_amax", "fill", fill))
+    op = MaskedAmax(fill=check.number("masked_amax", "fill", fill))
     return run_masked(op, input, mask, dim, keepdim)
 
 
@@ -135,5 +126,5 @@ def masked_amin(
         Ties share the gradient equally. A masked-out element, even NaN or inf, has no effect and
         gets gradient 0.
     """
-    op = MaskedAmin(check.number("masked_amin", "fill", fill))
+    op = MaskedAmin(fill=check.number("masked_amin", "fill", fill))
     return run_masked(op, input, mask, dim, keepdim)

@@ -1,16 +1,11 @@
 """Hyperbolic functions, their logarithms and their inverses."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, Elementwise, public, run
 from .._numerics.edges import Bounded, gap_below_one, margin_to_one
 from .._numerics.elementary import branch, log1p, log_cosh, magnitude, split_exp, tanh
 
@@ -24,7 +19,7 @@ class StableTanh(Elementwise):
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         tail = split_exp(-2 * magnitude(x))
-        mean = (1 + tail.whole()) * 0.5
+        mean = (1 + tail.value()) * 0.5
         return tail.times_rest(grad * (tail.first / (mean * mean)))
 
 
@@ -48,7 +43,7 @@ class SafeAtanh(Bounded):
     margin = staticmethod(margin_to_one)
 
     def value(self, call: Call, x: Tensor) -> Tensor:
-        size = x.abs().clamp_max(1 - gap_below_one(call.input_dtypes[0]))
+        size = magnitude(x).clamp_max(1 - gap_below_one(call.input_dtypes[0]))
         # 2 * size / (1 - size), with the rounding of the quotient in its smaller part.
         result = 0.5 * log1p(2 * (size + size * size / (1 - size)))
         return torch.where(x < 0, -result, result)
@@ -56,7 +51,7 @@ class SafeAtanh(Bounded):
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / self.margin(x)
 
-    def outside(self, call: Call, x: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor) -> Tensor:
         return x.abs() >= 1
 
 
@@ -66,7 +61,7 @@ class SafeAcosh(Bounded):
 
     def value(self, call: Call, x: Tensor) -> Tensor:
         t = (x - 1).clamp_min(0)
-        result = log1p(torch.where(x > _HUGE, t, t + (t * (t + 2)).sqrt()))
+        result = log1p(branch(x > _HUGE, lambda t: t, lambda t: t + (t * (t + 2)).sqrt(), t))
         return torch.where(x > _HUGE, result + math.log(2), result)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:

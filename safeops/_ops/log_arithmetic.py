@@ -1,18 +1,13 @@
 """Sums and differences of numbers that are held as logarithms."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.arithmetic import is_infinite
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, Elementwise, check, public, run
+from .._engine.arithmetic import detach_where, is_infinite
+from .._engine.compat import detach
 from .._numerics.edges import LogarithmicPole, log_of_smallest
 from .._numerics.elementary import (
     LOG_2_HEAD,
@@ -30,7 +25,7 @@ def _log_complement(x: Tensor) -> Tensor:
     """log(1 - exp(x)) for x < 0."""
     rest = -expm1(x)
     # Next to 1, `rest` has lost digits of exp(x), which one term of the series puts back.
-    return rest.log() + torch.where(rest > 0.5, ((1 - rest) - x.exp()) / rest, 0)
+    return rest.log() + detach(torch.where(rest > 0.5, ((1 - rest) - x.exp()) / rest, 0))
 
 
 def _times_log_complement_slope(grad: Tensor, x: Tensor, error: Tensor | None = None) -> Tensor:
@@ -50,10 +45,12 @@ def _excess_over_one(a: Tensor, b: Tensor, sign: int) -> tuple[Tensor, Tensor]:
 
     That is where the result is near 0, so that `a + log1p(sign * exp(b - a))` cancels.
     """
-    first, second = _exp_in_parts(a), _exp_in_parts(b)
+    moderate = (a < 2) & (b > -40)
+    first, second = (_exp_in_parts(detach_where(x, ~moderate)) for x in (a, b))
     scales, heads = first[0] - 1 + sign * second[0], (first[1], sign * second[1])
     excess = scales + heads[0] + heads[1] + (first[2] + sign * second[2])
-    return excess, (excess.abs() < 0.4) & (a < 2) & (b > -40)
+    cancels = (excess.abs() < 0.4) & moderate
+    return detach_where(excess, ~cancels), cancels
 
 
 class Log1mexp(LogarithmicPole):
@@ -104,7 +101,7 @@ class SafeLogaddexp(Elementwise):
         gap, error = self.gap(a, b), difference_error(a, b)
         return times_sigmoid(grad, gap, error, mirrored=wrt == 1)
 
-    def flat(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
         return (a == -math.inf) & (b == -math.inf)
 
 
@@ -128,7 +125,7 @@ def log1mexp(input: Tensor, *, fill: float | None = None) -> Tensor:
         At and above 0 the value is ``fill``, by default that at the first number below 0 of the
         input's dtype, and the gradient is 0. At -inf the value and the gradient are 0.
     """
-    return run(Log1mexp(check.optional_number("log1mexp", "fill", fill)), input)
+    return run(Log1mexp(fill=check.optional_number("log1mexp", "fill", fill)), input)
 
 
 @public
@@ -154,7 +151,7 @@ def logdiffexp(
         Where ``input`` is not above ``other``, the value is ``fill``, by default
         ``input + log1mexp(0)``, and both gradients are 0.
     """
-    return run(Logdiffexp(check.optional_number("logdiffexp", "fill", fill)), input, other)
+    return run(Logdiffexp(fill=check.optional_number("logdiffexp", "fill", fill)), input, other)
 
 
 @public

@@ -1,7 +1,5 @@
 """The logarithm of the beta function."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -9,12 +7,8 @@ import operator
 import torch
 from torch import Tensor
 
+from .._engine import SMALLEST, Call, Elementwise, public, run
 from .._engine.arithmetic import clamp_finite
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.dtypes import SMALLEST, widen
-from .._engine.entry import run
-from .._engine.public import public
 from .._numerics.elementary import compensated_sum, difference_error
 from .._numerics.gamma import digamma_rise, lgamma_remainder_drop, log1p_remainder
 from .._numerics.product import product
@@ -28,7 +22,7 @@ class LogBeta(Elementwise):
     arguments = ("input", "other")
 
     def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
-        dtype, a, b = a.dtype, widen(_inside(call, 0, a)), widen(_inside(call, 1, b))
+        dtype, a, b = a.dtype, call.widen(_inside(call, 0, a)), call.widen(_inside(call, 1, b))
         largest = torch.maximum(a, b)
         low, high = clamp_finite(torch.minimum(a, b)), clamp_finite(largest)
         # lgamma(low + 1) - lgamma(low + high + 1) + lgamma(high + 1), by Stirling's formula.
@@ -39,7 +33,7 @@ class LogBeta(Elementwise):
         terms = [low * rest, -low, -low * ratio.log1p(), 0.5 * low.log1p()]
         # Back from the arguments plus 1.
         terms += [(low / high).log1p(), -low.log()]
-        if low.dtype is not dtype:
+        if call.can_widen:
             result = functools.reduce(operator.add, terms)
         else:
             lost = difference_error(one, -low) * (low / (1 + low)) * (ratio / (1 + ratio))
@@ -47,15 +41,15 @@ class LogBeta(Elementwise):
         return torch.where(largest == math.inf, -math.inf, result)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        pair = _inside(call, 0, a), _inside(call, 1, b)
-        factors, divisors = digamma_rise(pair[wrt], pair[1 - wrt])
-        return product(-grad, *factors, over=divisors)
+        a, b = _inside(call, 0, a), _inside(call, 1, b)
+        factors, divisors = digamma_rise(b, a) if wrt else digamma_rise(a, b)
+        return product(call, -grad, *factors, over=divisors)
 
-    def flat(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
         own = b if wrt else a
         return (own <= 0) | (own == math.inf)
 
-    def outside(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         return (a <= 0) | (b <= 0)
 
 

@@ -1,27 +1,30 @@
 """The logarithm of a quotient."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
+from .._engine import LARGEST, SMALLEST, Call, Elementwise, public, run
 from .._engine.arithmetic import clamp_finite
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.dtypes import LARGEST, SMALLEST
-from .._engine.entry import run
-from .._engine.public import public
+
+
+def _positive(call: Call, x: Tensor, other: Tensor) -> Tensor:
+    """x, with a number in place of 0 that is not above `other`, or the sign would be wrong."""
+    smallest = min(SMALLEST[dtype] for dtype in call.input_dtypes)
+    result = torch.where(x <= 0, smallest, x)
+    if smallest <= SMALLEST[x.dtype]:
+        return result
+    # A Python number may be smaller than any that the tensor's dtype holds.
+    return torch.where((x <= 0) & (other < smallest), SMALLEST[x.dtype], result)
 
 
 class LogRatio(Elementwise):
     arguments = ("input", "other")
-    counterpart = "log"
+    autocast_like = "log"
 
     def value(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
-        a = torch.where(x <= 0, SMALLEST[call.input_dtypes[0]], x)
-        b = torch.where(y <= 0, SMALLEST[call.input_dtypes[1]], y)
+        a, b = _positive(call, x, y), _positive(call, y, x)
         high, low = torch.where(a < b, b, a), torch.where(a < b, a, b)
         # Moving both by this many bits brings any quotient that overflows back into range.
         bits = round(0.6 * math.log2(LARGEST[x.dtype]))
@@ -37,10 +40,10 @@ class LogRatio(Elementwise):
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return -grad / y if wrt else grad / x
 
-    def flat(self, call: Call, wrt: int, x: Tensor, y: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor, y: Tensor) -> Tensor:
         return (y if wrt else x) <= 0
 
-    def outside(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
         return (x <= 0) | (y <= 0)
 
 
@@ -62,7 +65,7 @@ def log_ratio(input: Tensor | float, other: Tensor | float) -> Tensor:
         other: The denominators.
 
     Edges:
-        An argument at or below 0 counts as the smallest positive number of its dtype, and has
-        gradient 0. If both are, the value is 0.
+        An argument at or below 0 counts as the smallest positive number that either argument's
+        dtype holds, and has gradient 0. If both are, the value is 0.
     """
     return run(LogRatio(), input, other)

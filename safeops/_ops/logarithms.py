@@ -1,26 +1,20 @@
 """Logarithms, alone and times a weight."""
 
-from __future__ import annotations
-
 import math
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.arithmetic import freeze, is_nan
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, Elementwise, check, public, run
+from .._engine.arithmetic import detach_where, differentiated_as, is_nan
 from .._numerics.edges import LogarithmicPole, gap_below_one, log_of_smallest
 from .._numerics.elementary import log1p
 from .._numerics.product import product
 
 
 class SafeLog(LogarithmicPole):
-    counterpart = "log"
+    autocast_like = "log"
 
     def inside(self, x: Tensor) -> Tensor:
         return x.log()
@@ -30,7 +24,7 @@ class SafeLog(LogarithmicPole):
 
 
 class SafeLog2(LogarithmicPole):
-    counterpart = "log2"
+    autocast_like = "log2"
 
     def nearest_value(self, dtype: torch.dtype) -> float:
         return round(log_of_smallest(dtype) / math.log(2))
@@ -43,7 +37,7 @@ class SafeLog2(LogarithmicPole):
 
 
 class SafeLog10(LogarithmicPole):
-    counterpart = "log10"
+    autocast_like = "log10"
 
     def nearest_value(self, dtype: torch.dtype) -> float:
         return log_of_smallest(dtype) / math.log(10)
@@ -57,7 +51,7 @@ class SafeLog10(LogarithmicPole):
 
 
 class SafeLog1p(LogarithmicPole):
-    counterpart = "log1p"
+    autocast_like = "log1p"
 
     def margin(self, x: Tensor) -> Tensor:
         return 1 + x
@@ -74,29 +68,30 @@ class SafeLog1p(LogarithmicPole):
 
 class SafeXlogy(Elementwise):
     arguments = ("input", "other")
-    logarithm: ClassVar[LogarithmicPole] = SafeLog(None)
+    logarithm: ClassVar[LogarithmicPole] = SafeLog(fill=None)
 
     def log(self, call: Call, y: Tensor) -> Tensor:
         return self.logarithm.extended(y, call.input_dtypes[1])
 
     def value(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
-        return torch.where((x == 0) & ~is_nan(y), 0, x * self.log(call, y))
+        term = x * self.log(call, y)
+        return differentiated_as(torch.where((x == 0) & ~is_nan(y), 0, term), lambda: term)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         if wrt == 1:
-            return product(grad, x, over=(self.logarithm.margin(y),))
-        return grad * self.log(call, freeze(y, self.logarithm.pole(call, y)))
+            return product(call, grad, x, over=(self.logarithm.margin(y),))
+        return grad * self.log(call, detach_where(y, self.logarithm.pole(call, y)))
 
-    def flat(self, call: Call, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor, y: Tensor) -> Tensor | None:
         return self.logarithm.pole(call, y) | (y == math.inf) if wrt == 1 else None
 
-    def outside(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
         margin = self.logarithm.margin(y)
         return (margin < 0) | ((margin == 0) & (x != 0))
 
 
 class SafeXlog1py(SafeXlogy):
-    logarithm = SafeLog1p(None)
+    logarithm = SafeLog1p(fill=None)
 
     # torch's log1p drops the last bit of a subnormal, which a large weight would magnify.
     def log(self, call: Call, y: Tensor) -> Tensor:
@@ -123,7 +118,7 @@ def safe_log(input: Tensor, *, fill: float | None = None) -> Tensor:
         At and below 0 the value is ``fill``, by default the logarithm of the smallest positive
         number of the input's dtype, and the gradient is 0.
     """
-    return run(SafeLog(check.optional_number("safe_log", "fill", fill)), input)
+    return run(SafeLog(fill=check.optional_number("safe_log", "fill", fill)), input)
 
 
 @public
@@ -146,7 +141,7 @@ def safe_log2(input: Tensor, *, fill: float | None = None) -> Tensor:
         At and below 0 the value is ``fill``, by default the logarithm of the smallest positive
         number of the input's dtype, and the gradient is 0.
     """
-    return run(SafeLog2(check.optional_number("safe_log2", "fill", fill)), input)
+    return run(SafeLog2(fill=check.optional_number("safe_log2", "fill", fill)), input)
 
 
 @public
@@ -169,7 +164,7 @@ def safe_log10(input: Tensor, *, fill: float | None = None) -> Tensor:
         At and below 0 the value is ``fill``, by default the logarithm of the smallest positive
         number of the input's dtype, and the gradient is 0.
     """
-    return run(SafeLog10(check.optional_number("safe_log10", "fill", fill)), input)
+    return run(SafeLog10(fill=check.optional_number("safe_log10", "fill", fill)), input)
 
 
 @public
@@ -192,7 +187,7 @@ def safe_log1p(input: Tensor, *, fill: float | None = None) -> Tensor:
         At and below -1 the value is ``fill``, by default that at the first number above -1 of the
         input's dtype, and the gradient is 0.
     """
-    return run(SafeLog1p(check.optional_number("safe_log1p", "fill", fill)), input)
+    return run(SafeLog1p(fill=check.optional_number("safe_log1p", "fill", fill)), input)
 
 
 @public

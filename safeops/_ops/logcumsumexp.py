@@ -1,20 +1,13 @@
 """The running logsumexp."""
 
-from __future__ import annotations
-
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._engine import check, compat
-from .._engine.call import Call
-from .._engine.compat import detach
-from .._engine.definition import Operator
-from .._engine.dtypes import LARGEST, has_headroom, widen
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import LARGEST, Call, Operator, check, compat, public, run
+from .._engine.arithmetic import differentiated_as
+from .._engine.fusion.hints import HINTS, Hints
 from .._numerics.distribution import UNDERFLOW
 from .._numerics.elementary import difference_error, log1p
 from .._numerics.rows import Rows
@@ -23,13 +16,13 @@ from .._numerics.rows import Rows
 class Prefixes:
     """Sums over each prefix of the last axis, relative to that prefix's own largest element."""
 
-    def __init__(self, x: Tensor) -> None:
-        self._exact = has_headroom(x)
-        self.x = widen(x)
+    def __init__(self, call: Call, x: Tensor) -> None:
+        self._exact = call.can_widen
+        self.x = call.widen(_along_last(call, x))
         self.peak = self._running_peak(self.x)
 
     def _running_peak(self, x: Tensor) -> Tensor:
-        return detach(x).cummax(-1).values
+        return compat.detach(x).cummax(-1).values
 
     def ratio(self, low: Tensor, high: Tensor) -> Tensor:
         """exp(low - high), which is 0 if `low` is -inf and 1 if both are +inf."""
@@ -37,7 +30,7 @@ class Prefixes:
         if self._exact:
             return gap.exp()
         # exp would magnify the subtraction's rounding error.
-        rounded, error = detach(gap), difference_error(low, high)
+        rounded, error = compat.detach(gap), difference_error(low, high)
         return gap.exp() * (1 + torch.where((rounded > -UNDERFLOW) & (rounded < 0), error, 0))
 
     def scan(self, terms: Tensor, *, reverse: bool = False) -> Tensor:
@@ -49,15 +42,17 @@ class Prefixes:
             carried = terms.narrow(-1, step if reverse else 0, size)
             # A term of 0 stays 0, so that a NaN which nobody uses reaches no earlier element.
             shrink = torch.where((carried == 0) & (shrink != shrink), 0, shrink)
-            terms = terms + torch.constant_pad_nd(carried * shrink, _padding(step, reverse))
+            padding = (0, step) if reverse else (step, 0)
+            terms = terms + torch.constant_pad_nd(carried * shrink, padding)
             step *= 2
         return terms
 
 
 class PortablePrefixes(Prefixes):
-    """For a model that is shipped: one sequence of ops serves every length, and ONNX has each."""
+    """For an exported model: one sequence of ops serves every length, and ONNX has each."""
 
     def _running_peak(self, x: Tensor) -> Tensor:
+        x = compat.detach(x)
         for step in self._steps():
             x = torch.maximum(x, _delayed(x, step, -math.inf))
         return x
@@ -78,46 +73,45 @@ def _delayed(x: Tensor, step: int, fill: float) -> Tensor:
     return torch.where(sources < 0, fill, x.index_select(-1, sources.clamp_min(0)))
 
 
-def _padding(size: int, at_end: bool) -> tuple[int, int]:
-    return (0, size) if at_end else (size, 0)
-
-
 def _along_last(call: Call, x: Tensor) -> Tensor:
-    return x.movedim(call.dims[0], -1) if call.dims else x.unsqueeze(-1)
+    return x.transpose(call.dims[0], -1) if call.dims else x.unsqueeze(-1)
 
 
 def _restored(call: Call, x: Tensor) -> Tensor:
-    return x.movedim(-1, call.dims[0]) if call.dims else x.squeeze(-1)
+    return x.transpose(call.dims[0], -1) if call.dims else x.squeeze(-1)
 
 
 class SafeLogcumsumexp(Operator):
     reduces = False
-    fusable = False
 
     def value(self, call: Call, x: Tensor) -> Tensor:
-        prefixes = (PortablePrefixes if compat.is_shipping() else Prefixes)(_along_last(call, x))
+        prefixes = (PortablePrefixes if compat.is_shipping() else Prefixes)(call, x)
         peak = prefixes.peak
         # Each step adds its element to the mass below the peak, or the old peak if it beats that.
         before = torch.constant_pad_nd(peak, (1, 0), -math.inf).narrow(-1, 0, peak.shape[-1])
-        rest = prefixes.scan(prefixes.ratio(torch.minimum(prefixes.x, before), peak))
+        added = prefixes.ratio(torch.minimum(prefixes.x, before), peak)
+        rest = prefixes.scan(differentiated_as(added, lambda: prefixes.ratio(prefixes.x, peak)))
         return _restored(call, peak) + _restored(call, log1p(rest))
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        unit = Rows(call, None).gradient_unit(grad)
-        prefixes, grad = Prefixes(_along_last(call, x)), _along_last(call, widen(grad) / unit)
+        unit = Rows(call, None).gradient_scale(grad)
+        prefixes, grad = Prefixes(call, x), _along_last(call, call.widen(grad) / unit)
         mass = prefixes.ratio(prefixes.x, prefixes.peak)
         total = prefixes.scan(mass)
         idle = (total == 0) | ((grad == 0) & (total != total))
         shares = grad / torch.where(idle, 1, total)
         return _restored(call, mass * prefixes.scan(shares, reverse=True)) * unit
 
-    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return x == -math.inf
 
-    def reach(self, call: Call, wrt: int, size: Tensor, *operands: Any) -> Tensor:
+    def max_incoming(self, call: Call, wrt: int, size: Tensor, x: Tensor) -> Tensor:
         if not call.dims:
             return size
         return size.flip(call.dims).cummax(call.dims[0]).values.flip(call.dims)
+
+
+HINTS[SafeLogcumsumexp] = Hints(fusable=False)
 
 
 @public

@@ -1,95 +1,84 @@
 """The orthogonal factor of a matrix's polar decomposition."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.public import public
+from .._engine import Call, cast, check, public
 from .._numerics import shape_checks
-from .._numerics.exponents import normalised, peak_of, restored
-from .._numerics.last_derivative import differentiable_once
-from .._numerics.matrices import (
-    Factorising,
-    identity_like,
-    minus_transpose,
-    nan_where_spoiled,
-    plus_transpose,
-    reciprocal_unless,
-    resolution,
-    run_on_matrices,
-    scaled_svd,
-    without_noise,
-)
+from .._numerics.exponents import normalised, peak_of, propagate_nan, restored
+from .._numerics.factorisations import Decomposed, Truncating, svd
+from .._numerics.matrices import identity_like, minus_transpose, plus_transpose, reciprocal_unless
+from .._numerics.matrix_operators import differentiable_once, run_on_matrices
 
 
-class NearestRotation(Factorising):
+class NearestRotation(Truncating[Decomposed]):
     """With x = R S, the gradient is R X, where S X + X S is the skew part of 2 Rᵀ grad.
 
     That divides by sums of singular values, never by their differences.
     """
 
     proper: bool
-    rtol: float
 
-    def statistics(self, call: Call, x: Tensor) -> tuple[Tensor, ...]:
-        u, values, vh, exponent = scaled_svd(x)
-        values = without_noise(values, self.rtol)
+    def statistics(self, call: Call, x: Tensor) -> Decomposed:
+        """An SVD with signed values. Its `ties` are the planes in which turning is free."""
+        factors = svd(call, x.detach(), self.tolerance).ordered(descending=True)
+        u, values, v, gap_noise = factors.left, factors.values, factors.right, factors.gap_noise
         if self.proper:
             is_last = torch.arange(x.shape[-1], device=x.device) == x.shape[-1] - 1
-            mirrors = torch.linalg.det(u @ vh)[..., None, None] < 0
-            signs = torch.where(is_last & mirrors, -1, torch.ones_like(values))
+            mirrors = torch.linalg.det(u @ v.mT)[..., None, None] < 0
+            signs = torch.where(is_last & mirrors, -1, 1)
             u, values = u * signs, values * signs
-        return u, values, vh, exponent
+        # A mirror's last value is negative, so there a sum is a gap.
+        sums = values + values.mT
+        is_free = sums <= torch.where(values.minimum(values.mT) < 0, gap_noise + gap_noise.mT, 0)
+        return Decomposed(u, values, v.mT, factors.exponent, is_free & (identity_like(x) == 0))
 
-    def value(self, call: Call, x: Tensor, *factors: Tensor) -> Tensor:
-        u, _, vh, exponent = factors
-        is_zero = self.flat(call, 0, x, *factors)
-        return torch.where(is_zero, identity_like(x), nan_where_spoiled(u @ vh, exponent))
+    def value(self, call: Call, x: Tensor, stats: Decomposed) -> Tensor:
+        rotation = propagate_nan(stats.u @ stats.vh, stats.exponent)
+        is_zero = self.zero_gradient_where(call, 0, x, stats)
+        result = torch.where(is_zero, identity_like(x), rotation)
+        return self.with_own_derivative(result, call, x, stats)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *factors: Tensor) -> Tensor:
-        u, values, vh, exponent = factors
-        (grad, grad_exponent), (weights, weight_exponent) = normalised(grad), self._weights(values)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, stats: Decomposed) -> Tensor:
+        u, vh, exponent = stats.u, stats.vh, stats.exponent
+        (grad, grad_exponent), (weights, weight_exponent) = normalised(grad), _weights(stats)
         turned = u @ (minus_transpose(u.mT @ grad @ vh.mT) * weights) @ vh
         return restored(turned, grad_exponent + weight_exponent - exponent)
 
-    def differentiable_gradient(self, call: Call, grad: Tensor, x: Tensor) -> Tensor:
-        factors = _, values, vh, exponent = self.statistics(call, x.detach())
-        (grad, grad_exponent), (weights, weight_exponent) = normalised(grad), self._weights(values)
+    def gradient_of_finite(self, call: Call, grad: Tensor, x: Tensor) -> Tensor:
+        stats = self.statistics(call, x)
+        vh, exponent = stats.vh, stats.exponent
+        (grad, grad_exponent), (weights, weight_exponent) = normalised(grad), _weights(stats)
 
         def solve(right_side: Tensor) -> Tensor:
             return vh.mT @ (vh @ right_side @ vh.mT * weights) @ vh
 
-        scaled = differentiable_once(self.name, x * (-exponent).exp2())
+        scaled = differentiable_once(self.name, restored(x, -exponent))
         rotation = run_on_matrices(self, scaled)
         spin = solve(minus_transpose(rotation.mT @ grad))
         # The change of S is 0, but gives the solution its derivative.
         stretch = plus_transpose(rotation.mT @ scaled) * 0.5
-        change = (stretch - stretch.detach()) * weight_exponent.exp2()
+        change = restored(stretch - stretch.detach(), weight_exponent)
         turned = rotation @ (spin - solve(change @ spin + spin @ change))
         turned = restored(turned, grad_exponent + weight_exponent - exponent)
-        return torch.where(self.flat(call, 0, x, *factors), 0, turned)
+        return torch.where(self.zero_gradient_where(call, 0, x, stats), 0, turned)
 
-    def flat(self, call: Call, wrt: int, x: Tensor, u: Tensor, *factors: Tensor) -> Tensor:
-        return peak_of(factors[0]) == 0
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor, stats: Decomposed) -> Tensor:
+        return peak_of(stats.values) == 0
 
-    def outside(self, call: Call, x: Tensor, u: Tensor, values: Tensor, *others: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor, stats: Decomposed) -> Tensor:
         """Where several are nearest: one element for each matrix."""
-        ties = self._is_free(values).any(-1, keepdim=True)
-        ties = ties if self.proper else ties | (values.mT == 0)
+        ties = stats.ties.any(-1, keepdim=True)
+        ties = ties if self.proper else ties | (stats.values.mT == 0)
         first = torch.arange(x.shape[-1], device=x.device) == 0
         return ties.any(-2, keepdim=True) & first & first.unsqueeze(-1)
 
-    def _is_free(self, values: Tensor) -> Tensor:
-        """The planes in which turning the result doesn't change its distance."""
-        is_plane = identity_like(values) == 0
-        return is_plane & (values + values.mT <= resolution(values, self.rtol))
 
-    def _weights(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        skipped = self._is_free(values) | (identity_like(values) == 1)
-        return normalised(reciprocal_unless(skipped, values + values.mT))
+def _weights(stats: Decomposed) -> tuple[Tensor, Tensor]:
+    """One over each sum of two values, over a power of two, and its exponent."""
+    skipped = stats.ties | (identity_like(stats.values) == 1)
+    weights, exponent = normalised(reciprocal_unless(skipped, stats.values + stats.values.mT))
+    return cast(weights, stats.u.dtype), exponent
 
 
 @public
@@ -110,8 +99,7 @@ def nearest_rotation(input: Tensor, *, proper: bool = True, rtol: float | None =
     Args:
         input: Matrices of shape ``(..., n, n)``.
         proper: With ``False``, the nearest orthogonal matrix, whose determinant may be -1.
-        rtol: A singular value or gap of at most this share of the largest counts as 0. By default
-            16 eps, float32's for the half types.
+        rtol: As in :func:`safe_svd`.
 
     Edges:
         Where several are nearest, as for points on a line, it gives one of them, turning between
@@ -120,5 +108,6 @@ def nearest_rotation(input: Tensor, *, proper: bool = True, rtol: float | None =
     """
     name = "nearest_rotation"
     shape_checks.square(name, input)
-    op = NearestRotation(check.flag(name, "proper", proper), shape_checks.rtol(name, rtol, input))
+    proper = check.flag(name, "proper", proper)
+    op = NearestRotation(**shape_checks.tolerance(name, input, rtol), proper=proper)
     return run_on_matrices(op, input)

@@ -1,24 +1,16 @@
 """Normal distributions: the mass on an interval, and the divergence of two."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.arithmetic import is_infinite
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.dtypes import LARGEST, cast
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import LARGEST, Call, Elementwise, cast, check, public, run
+from .._engine.arithmetic import detach_where, is_infinite
 from .._numerics.edges import log_of_smallest
 from .._numerics.elementary import Series, branch, difference_error, exp_remainder, split_exp
-from .._numerics.exp_product import times_exp
-from .._numerics.normal import Interval
-from .._numerics.residual import Residual
+from .._numerics.normal import Interval, Residual
+from .._numerics.product import times_exp
 
 # Past this, exp(r) - 1 - r cancels about one bit.
 _SERIES_BELOW = 1.5
@@ -31,24 +23,24 @@ class LogNdtrDiff(Elementwise):
 
     fill: float | None
 
-    def needs_headroom(self) -> bool:
+    def needs_float64(self) -> bool:
         return True
 
     def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         empty = a <= b
         high = torch.where(empty, -a.abs(), a)
-        mass = Interval(high, torch.where(empty, -math.inf, b)).log_mass()
+        mass = Interval(call, high, torch.where(empty, -math.inf, b)).log_mass()
         mass = torch.where(high == -math.inf, high, mass)
         return torch.where(empty, mass + log_of_smallest(call.dtype), mass)
 
-    def infinite(self, call: Call, value: Tensor, *operands: Tensor) -> Tensor:
-        return is_infinite(operands[0]) & self.pole(call, *operands)
+    def infinite_where(self, call: Call, value: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return is_infinite(a) & self.pole(call, a, b)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        interval = Interval(a, b)
+        interval = Interval(call, a, b)
         at_high = interval.mirrored if wrt else ~interval.mirrored
         exponent, factor, divisors = interval.density_over_mass(at_high)
-        result = times_exp(exponent, -grad if wrt else grad, factor, over=divisors, like=a)
+        result = times_exp(call, exponent, -grad if wrt else grad, factor, over=divisors)
         return cast(result, grad.dtype)
 
     def pole(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -58,7 +50,9 @@ class LogNdtrDiff(Elementwise):
 def _spread(r: Tensor, half: Tensor) -> Tensor:
     """`(exp(r) - 1 - r) / 2`. `half` is r / 2, which may fit where r doesn't."""
     away = split_exp(r).times(r.new_full((), 0.5)) - (0.5 + half.clamp_max(1e4))
-    return torch.where(r.abs() < _SERIES_BELOW, r * _half_exp_remainder(r) * r, away)
+    is_near = r.abs() < _SERIES_BELOW
+    r = detach_where(r, ~is_near)
+    return torch.where(is_near, r * _half_exp_remainder(r) * r, away)
 
 
 def _spread_gradient(grad: Tensor, r: Tensor) -> Tensor:
@@ -96,19 +90,27 @@ class NormalKlFromPrior(Elementwise):
     arguments = ("mean", "log_var", "prior_mean", "prior_log_var")
 
     def value(
-        self, call: Call, mean: Tensor, log_var: Tensor, prior_mean: Tensor, prior_log_var: Tensor
+        self, call: Call, mu: Tensor, log_var: Tensor, mu0: Tensor, log_var0: Tensor
     ) -> Tensor:
-        spread = _spread(log_var - prior_log_var, log_var * 0.5 - prior_log_var * 0.5)
-        misfit = Residual(mean, prior_mean, prior_log_var).half_square(spread.new_ones(()))
-        return spread * _rounding_factor(log_var, prior_log_var) + misfit
+        spread = _spread(log_var - log_var0, log_var * 0.5 - log_var0 * 0.5)
+        misfit = Residual(call, mu, mu0, log_var0).half_square(spread.new_ones(()))
+        return spread * _rounding_factor(log_var, log_var0) + misfit
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-        mean, log_var, prior_mean, prior_log_var = operands
-        residual = Residual(mean, prior_mean, prior_log_var)
+    def gradient(
+        self,
+        call: Call,
+        wrt: int,
+        grad: Tensor,
+        mu: Tensor,
+        log_var: Tensor,
+        mu0: Tensor,
+        log_var0: Tensor,
+    ) -> Tensor:
+        residual = Residual(call, mu, mu0, log_var0)
         if wrt in (0, 2):
             return residual.slope(-grad if wrt else grad)
-        by_spread = _spread_gradient(grad, log_var - prior_log_var)
-        by_spread = by_spread * _rounding_factor(log_var, prior_log_var)
+        by_spread = _spread_gradient(grad, log_var - log_var0)
+        by_spread = by_spread * _rounding_factor(log_var, log_var0)
         return by_spread if wrt == 1 else -(by_spread + residual.half_square(grad))
 
 
@@ -140,7 +142,7 @@ def log_ndtr_diff(
         ``stable_log_ndtr(-abs(input)) + log1mexp(0)``, and both gradients are 0. An infinite end
         has gradient 0.
     """
-    return run(LogNdtrDiff(check.optional_number("log_ndtr_diff", "fill", fill)), input, other)
+    return run(LogNdtrDiff(fill=check.optional_number("log_ndtr_diff", "fill", fill)), input, other)
 
 
 @public

@@ -1,25 +1,19 @@
 """Norms, and the distance between paired vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.definition import Operator
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.entry import run
-from .._engine.public import public
-from .._numerics.lengths import Lengths, difference, nonzero, norm_options, shrinkage_of
+from .._engine import Call, S, WithStatistics, X, cast, check, public, run
+from .._engine.arithmetic import detach_where, one_if_zero
+from .._numerics.lengths import Lengths, Norm, Pair, difference, norm_options, prescale_for
 from .._numerics.product import product
 
 
-class SafeNorm(Operator):
-    counterpart: ClassVar[str | None] = "linalg_vector_norm"
+class PNorm(WithStatistics[X, S]):
+    autocast_like = "linalg_vector_norm"
 
     p: float
     kind: str
@@ -27,104 +21,107 @@ class SafeNorm(Operator):
     def lengths(self, call: Call) -> Lengths:
         return Lengths(call, self.p, self.kind)
 
-    def needs_headroom(self) -> bool:
+    def needs_float64(self) -> bool:
         # A power magnifies the rounding of `x / scale` p times.
         return self.kind == "power"
 
-    def statistics(self, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
-        return self.lengths(call).measure(*operands)
 
-    def value(self, call: Call, x: Tensor, *measured: Tensor) -> Tensor:
-        return self.lengths(call).length(*measured)
+class SafeNorm(PNorm[Tensor, Norm]):
+    def statistics(self, call: Call, x: Tensor) -> Norm:
+        return self.lengths(call).measure(x)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *measured: Tensor) -> Tensor:
-        return cast(self.lengths(call).slope(x, *measured) * grad, grad.dtype)
+    def value(self, call: Call, x: Tensor, norm: Norm) -> Tensor:
+        return self.lengths(call).length(norm)
 
-    def flat(self, call: Call, wrt: int, x: Tensor, *measured: Tensor) -> Tensor | None:
-        return self.lengths(call).is_flat(x, total=measured[-1])
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        return cast(self.lengths(call).slope(x, norm) * grad, grad.dtype)
+
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor, norm: Norm) -> Tensor:
+        return self.lengths(call).has_zero_gradient(x, norm)
 
 
-class SafeRms(Operator):
-    def statistics(self, call: Call, x: Tensor) -> tuple[Tensor, ...]:
+class SafeRms(WithStatistics[Tensor, Norm]):
+    def statistics(self, call: Call, x: Tensor) -> Norm:
         return Lengths(call).measure(x)
 
-    def value(self, call: Call, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        return Lengths(call).length(scale, total, count=total.new_full((), call.size(x)))
+    def value(self, call: Call, x: Tensor, norm: Norm) -> Tensor:
+        return Lengths(call).length(norm, count=norm.total.new_full((), call.size(x)))
 
-    def gradient(
-        self, call: Call, wrt: int, grad: Tensor, x: Tensor, scale: Tensor, total: Tensor
-    ) -> Tensor:
-        slope = Lengths(call).scaled(x, scale) * nonzero(total * call.size(x)).rsqrt()
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        slope = Lengths(call).scaled(x, norm.scale) * one_if_zero(norm.total * call.size(x)).rsqrt()
         return cast(slope * grad, grad.dtype)
 
-    def flat(self, call: Call, wrt: int, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        return total == 0
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor, norm: Norm) -> Tensor:
+        return norm.total == 0
 
-    def outside(self, call: Call, x: Tensor, scale: Tensor, total: Tensor) -> Tensor | None:
-        return None if call.size(x) else total == 0
+    def outside_domain(self, call: Call, x: Tensor, norm: Norm) -> Tensor | None:
+        return None if call.size(x) else norm.total == 0
 
 
-class SafeNormalize(SafeNorm):
+class SafeNormalize(PNorm[Tensor, Norm]):
     reduces = False
 
-    def value(self, call: Call, x: Tensor, *measured: Tensor) -> Tensor:
-        lengths, (scale, total) = self.lengths(call), measured
-        scaled, root = lengths.scaled(x, scale), lengths.root(nonzero(total))
-        # The product is cheaper, and its second rounding is lost on the way back to float32.
-        return cast(scaled * root.reciprocal(), x.dtype) if has_headroom(x) else scaled / root
+    def statistics(self, call: Call, x: Tensor) -> Norm:
+        return self.lengths(call).measure(x)
 
-    def infinite(self, call: Call, value: Tensor, *operands: Any) -> Tensor:
+    def value(self, call: Call, x: Tensor, norm: Norm) -> Tensor:
+        scaled = self.lengths(call).scaled(detach_where(x, norm.total == 0), norm.scale)
+        root = self.lengths(call).root(one_if_zero(norm.total))
+        # The product is cheaper, and its second rounding is lost on the way back to float32.
+        return cast(scaled * root.reciprocal(), x.dtype) if call.can_widen else scaled / root
+
+    def infinite_where(self, call: Call, value: Tensor, x: Tensor, norm: Norm) -> Tensor:
         return value.new_ones((), dtype=torch.bool)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *measured: Tensor) -> Tensor:
-        lengths, scale, total = self.lengths(call), measured[0], nonzero(measured[1])
-        unit = None if has_headroom(x) else lengths.peak(grad)
-        push = widen(grad) if unit is None else grad / unit
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        lengths, scale, total = self.lengths(call), norm.scale, one_if_zero(norm.total)
+        unit = None if call.can_widen else lengths.peak(grad)
+        push = call.widen(grad) if unit is None else grad / unit
         # Dividing last lets the two cancel exactly for a vector along one axis.
         along = call.sum(push * lengths.scaled(x, scale))
-        across = push * total - lengths.leverage(x, scale) * along
+        across = push * total - lengths.signed_power(x, scale) * along
         factor = (lengths.root(total) * total).reciprocal()
         if unit is None:
             return cast(across * (factor / scale), grad.dtype)
-        return product(across * factor, unit, over=(scale,))
+        return product(call, across * factor, unit, over=(scale,))
 
-    def pole(self, call: Call, x: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-        return total == 0
-
-    def flat(self, call: Call, wrt: int, x: Tensor, *measured: Tensor) -> Tensor:
-        return self.pole(call, x, *measured)
+    def pole(self, call: Call, x: Tensor, norm: Norm) -> Tensor:
+        return norm.total == 0
 
 
-class SafePairwiseDistance(SafeNorm):
-    """The norm of `x - y`, which may itself overflow. Its first statistic is the shrinkage."""
+class Distance(NamedTuple):
+    """`x1 - x2` may overflow, so this is the norm of that difference times `prescale`."""
 
+    prescale: Tensor
+    norm: Norm
+
+
+class SafePairwiseDistance(PNorm[Pair, Distance]):
     arguments = ("x1", "x2")
+    Operands = Pair
 
-    def statistics(self, call: Call, *pair: Tensor) -> tuple[Tensor, ...]:
-        x, y = pair
-        shrinkage = shrinkage_of(call, x, y)
-        return shrinkage, *self.lengths(call).measure(difference(x, y, shrinkage))
+    def statistics(self, call: Call, x: Pair) -> Distance:
+        prescale = prescale_for(call, x.x1, x.x2)
+        gap = difference(call, x.x1, x.x2, prescale)
+        return Distance(prescale, self.lengths(call).measure(gap))
 
-    def value(self, call: Call, x: Tensor, *rest: Tensor) -> Tensor:
-        _, shrinkage, scale, total = rest
-        return self.lengths(call).length(scale, total, shrinkage=shrinkage)
+    def value(self, call: Call, x: Pair, stats: Distance) -> Tensor:
+        return self.lengths(call).length(stats.norm, prescale=stats.prescale)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
-        y, shrinkage, *measured = rest
-        result = super().gradient(call, wrt, grad, difference(x, y, shrinkage), *measured)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Pair, stats: Distance) -> Tensor:
+        slope = self.lengths(call).slope(difference(call, x.x1, x.x2, stats.prescale), stats.norm)
+        result = cast(slope * grad, grad.dtype)
         return -result if wrt else result
 
-    def flat(self, call: Call, wrt: int, x: Tensor, *rest: Tensor) -> Tensor | None:
-        y, _, *measured = rest
-        return super().flat(call, wrt, x - y, *measured)
+    def zero_gradient_where(self, call: Call, wrt: int, x: Pair, stats: Distance) -> Tensor | None:
+        return self.lengths(call).has_zero_gradient(x.x1 - x.x2, stats.norm)
 
 
 def pair_rank(function: str, x1: Any, x2: Any) -> int:
     """Checks two tensors of vectors, and gives the rank that they broadcast to."""
     check.tensor(function, "x1", x1)
     check.tensor(function, "x2", x2)
-    rank: int = max(x1.ndim, x2.ndim)
-    return rank
+    return max(x1.ndim, x2.ndim)
 
 
 @public
@@ -156,12 +153,8 @@ def safe_norm(
     """
     name = "safe_norm"
     check.tensor(name, "input", input)
-    return run(
-        SafeNorm(*norm_options(name, p)),
-        input,
-        dims=check.dims(name, dim, input.ndim),
-        keepdim=check.flag(name, "keepdim", keepdim),
-    )
+    op, dims = SafeNorm(**norm_options(name, p)), check.dims(name, dim, input.ndim)
+    return run(op, input, dims=dims, keepdim=check.flag(name, "keepdim", keepdim))
 
 
 @public
@@ -216,7 +209,8 @@ def safe_normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] | Non
     """
     name = "safe_normalize"
     check.tensor(name, "input", input)
-    return run(SafeNormalize(*norm_options(name, p)), input, dims=check.dims(name, dim, input.ndim))
+    op = SafeNormalize(**norm_options(name, p))
+    return run(op, input, dims=check.dims(name, dim, input.ndim))
 
 
 @public
@@ -245,5 +239,5 @@ def safe_pairwise_distance(
     """
     name = "safe_pairwise_distance"
     dims = (-1,) if pair_rank(name, x1, x2) else ()
-    op = SafePairwiseDistance(*norm_options(name, p))
+    op = SafePairwiseDistance(**norm_options(name, p))
     return run(op, x1, x2, dims=dims, keepdim=check.flag(name, "keepdim", keepdim))

@@ -1,15 +1,12 @@
 """A choice between two formulas in plain torch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.public import public
+from .._engine import check, public
 
 
 def piecewise(

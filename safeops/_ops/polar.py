@@ -1,18 +1,11 @@
 """The length and the angle of a point in the plane, or of a complex number."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from .._engine import check
+from .._engine import Call, Elementwise, check, public, run
 from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan
-from .._engine.call import Call
 from .._engine.compat import detach
-from .._engine.definition import Elementwise
-from .._engine.dtypes import has_headroom, widen
-from .._engine.entry import run
-from .._engine.public import public
 from .._numerics.elementary import atan2
 from .._numerics.product import product
 
@@ -30,10 +23,10 @@ def _scaled_square(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a * a + b * b, scale
 
 
-def _square(a: Tensor, b: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+def _square(call: Call, a: Tensor, b: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
     """`_scaled_square` for `product`, which needs no scale where there is a wider dtype."""
-    if has_headroom(a):
-        a, b = widen(a), widen(b)
+    if call.can_widen:
+        a, b = call.widen(a), call.widen(b)
         return a * a + b * b, ()
     square, scale = _scaled_square(a, b)
     return square, (scale,)
@@ -52,10 +45,10 @@ class SafeHypot(Elementwise):
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         a, b = clamp_finite(a), clamp_finite(b)
-        square, scales = _square(a, b)
-        return product(grad, b if wrt else a, *scales, over=(square.sqrt(),))
+        square, scales = _square(call, a, b)
+        return product(call, grad, b if wrt else a, *scales, over=(square.sqrt(),))
 
-    def flat(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor:
         own, other = (b, a) if wrt else (a, b)
         return _is_origin(a, b) | (is_finite(own) & is_infinite(other))
 
@@ -73,7 +66,7 @@ class SafeAbs(Elementwise):
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad * torch.where(is_nan(x), x, x.sign())
 
-    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return x == 0
 
 
@@ -84,13 +77,13 @@ class SafeAtan2(Elementwise):
         return torch.where(_is_origin(y, x), 0, atan2(y, x))
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        square, scales = _square(y, x)
-        return product(grad, -y if wrt else x, *scales, *scales, over=(square,))
+        square, scales = _square(call, y, x)
+        return product(call, grad, -y if wrt else x, *scales, *scales, over=(square,))
 
     def pole(self, call: Call, y: Tensor, x: Tensor) -> Tensor:
         return _is_origin(y, x)
 
-    def flat(self, call: Call, wrt: int, y: Tensor, x: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, y: Tensor, x: Tensor) -> Tensor:
         return _is_origin(y, x) | is_infinite(torch.maximum(y.abs(), x.abs()))
 
 
@@ -105,10 +98,10 @@ class SafeAngle(Elementwise):
         return torch.where(x < 0, torch.pi, torch.where(is_nan(x), x, 0))
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
-        # Only a NaN gets past `flat`.
+        # Only a NaN gets past `zero_gradient_where`.
         return grad * x
 
-    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return ~is_nan(x)
 
 

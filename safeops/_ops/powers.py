@@ -1,40 +1,41 @@
 """Powers."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.arithmetic import clamp_finite, is_finite, is_infinite, is_nan
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.dtypes import LARGEST, has_headroom, widen
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import LARGEST, Call, Elementwise, check, public, run
+from .._engine.arithmetic import (
+    clamp_finite,
+    detach_where,
+    differentiated_as,
+    is_finite,
+    is_infinite,
+    is_nan,
+)
 from .._numerics.product import product
 
 
-def power(x: Tensor, p: Tensor) -> Tensor:
+def power(call: Call, x: Tensor, p: Tensor) -> Tensor:
     """x**p for x >= 0. NaN in either gives NaN."""
-    if has_headroom(x):
+    x = detach_where(x, x == 0)
+    if call.can_widen:
         # As fast as `pow`, correctly rounded, and it keeps subnormals on CUDA.
         # The clamps turn the 0 * inf of 0**0, inf**0 and 1**inf into 0.
-        result = (widen(clamp_finite(p)) * clamp_finite(widen(x).log())).exp().to(x.dtype)
+        result = (call.widen(clamp_finite(p)) * clamp_finite(call.widen(x).log())).exp().to(x.dtype)
     else:
         result = x.pow(p)
     return torch.where(is_nan(x) | is_nan(p), math.nan, result)
 
 
-def power_factors(x: Tensor, p: Tensor) -> tuple[Tensor, ...]:
+def power_factors(call: Call, x: Tensor, p: Tensor) -> tuple[Tensor, ...]:
     """Factors of x**p for `product`, which stay in range where the power itself doesn't."""
-    if has_headroom(x):
+    if call.can_widen:
         # Beyond these bounds no float32 factor brings the product back into range.
-        return ((widen(p) * widen(x).log()).clamp(-450, 450).exp(),)
+        return ((call.widen(p) * call.widen(x).log()).clamp(-450, 450).exp(),)
     far = (p * x.log()).abs() > math.log(LARGEST[x.dtype]) - 2
-    first = clamp_finite(power(x, torch.where(far, p / 4, p)))
+    first = clamp_finite(power(call, x, torch.where(far, p / 4, p)))
     rest = torch.where(far, first, 1)
     return first, rest, rest, rest
 
@@ -47,20 +48,24 @@ def _with_sign(size: Tensor, x: Tensor, p: Tensor) -> Tensor:
     return torch.where((x < 0) & _is_fractional(p / 2), -size, size)
 
 
-def _slope(wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
+def _with_slope_at_zero(value: Tensor, x: Tensor, p: Tensor) -> Tensor:
+    return differentiated_as(value, lambda: torch.where((x == 0) & (p == 1), x, value))
+
+
+def _slope(call: Call, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
     """`grad` times a slope of `abs(x)**p`, for x other than 0."""
     base, exponent = clamp_finite(torch.where(x == 0, 1, x)), clamp_finite(p)
-    factors = power_factors(base.abs(), exponent)
+    factors = power_factors(call, base.abs(), exponent)
     # Narrowed at once, since selecting among float64s is slow in a kernel.
     if wrt == 1:
-        return product(grad, widen(base.abs()).log(), *factors).to(x.dtype)
+        return product(call, grad, call.widen(base.abs()).log(), *factors).to(x.dtype)
     # p * x**p / x, since rounding p - 1 would cost up to log(x) ULP.
-    return product(grad, exponent, *factors, over=(base,)).to(x.dtype)
+    return product(call, grad, exponent, *factors, over=(base,)).to(x.dtype)
 
 
 class SafePow(Elementwise):
     arguments = ("input", "exponent")
-    counterpart = "pow.Tensor_Tensor"
+    autocast_like = "pow.Tensor_Tensor"
 
     fill: float
     #: The exponent, if it is the Python number 2 or 3. Those are common, and plain products.
@@ -76,24 +81,24 @@ class SafePow(Elementwise):
         if self.degree:
             return self.times_lower_power(x, x)
         x = self.base(x, p)
-        return _with_sign(power(x.abs(), p), x, p)
+        return _with_slope_at_zero(_with_sign(power(call, x.abs(), p), x, p), x, p)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
         if wrt == 1:
-            return _slope(wrt, grad, x, p)
-        # A slope of 0 at 0 stops any gradient, but unlike `flat` keeps the second derivative.
+            return _slope(call, wrt, grad, x, p)
+        # A slope of 0 at 0 stops any gradient, yet keeps the second derivative.
         harmless = torch.where((x != 0) | is_finite(grad), grad, 0)
         if self.degree:
             return self.times_lower_power(harmless, x) * self.degree
-        slope = _slope(wrt, _with_sign(grad, x, p), x, p)
-        # Of the whole powers, only x and x**2 have a first or second derivative at 0.
+        slope = _slope(call, wrt, _with_sign(grad, x, p), x, p)
+        # Of the integer powers, only x and x**2 have a first or second derivative at 0.
         at_zero = torch.where(p == 1, grad, harmless * torch.where(x == 0, 2 * x, 0))
         return torch.where((x == 0) & (p == p), at_zero, slope)
 
     def pole(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
         return (self.base(x, p) == 0) & (p < 0)
 
-    def flat(self, call: Call, wrt: int, x: Tensor, p: Tensor) -> Tensor | None:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor, p: Tensor) -> Tensor | None:
         if self.degree:
             return None
         if wrt == 1:
@@ -101,28 +106,28 @@ class SafePow(Elementwise):
         at_zero = (self.base(x, p) == 0) & (p != 1) & (p != 2) & (p == p)
         return at_zero | (is_infinite(x) & (p < 1))
 
-    def outside(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
         return ((x < 0) & _is_fractional(p)) | self.pole(call, x, p)
 
 
 class SignedPow(Elementwise):
     arguments = ("input", "exponent")
-    counterpart = "pow.Tensor_Tensor"
+    autocast_like = "pow.Tensor_Tensor"
 
     fill: float
 
     def value(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
-        size = torch.where((x == 0) & (p == 0), 0, power(x.abs(), p))
-        return torch.where(x < 0, -size, size)
+        size = torch.where((x == 0) & (p == 0), 0, power(call, x.abs(), p))
+        return _with_slope_at_zero(torch.where(x < 0, -size, size), x, p)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, p: Tensor) -> Tensor:
-        slope = _slope(wrt, torch.where(x < 0, -grad, grad), x, p)
+        slope = _slope(call, wrt, torch.where(x < 0, -grad, grad), x, p)
         return slope if wrt == 1 else torch.where((x == 0) & (p == 1), grad, slope)
 
     def pole(self, call: Call, x: Tensor, p: Tensor) -> Tensor:
         return (x == 0) & (p < 0)
 
-    def flat(self, call: Call, wrt: int, x: Tensor, p: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor, p: Tensor) -> Tensor:
         if wrt == 1:
             return (x == 0) | (is_infinite(x) & (p < 0))
         return ((x == 0) & (p != 1) & (p == p)) | (is_infinite(x) & (p < 1))
@@ -150,10 +155,10 @@ def safe_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float = 0
         ``0**0`` is 1. At a base of 0 the slope is 1 for exponent 1, and else 0. The exponent's
         gradient is 0 for a base at or below 0. ``NaN**0`` and ``1**NaN`` are NaN.
     """
-    degree = None
+    fill, degree = check.number("safe_pow", "fill", fill), None
     if type(exponent) in (int, float) and exponent in (2, 3):
         degree = 2 if exponent == 2 else 3
-    return run(SafePow(check.number("safe_pow", "fill", fill), degree), input, exponent)
+    return run(SafePow(fill=fill, degree=degree), input, exponent)
 
 
 @public
@@ -177,4 +182,4 @@ def signed_pow(input: Tensor | float, exponent: Tensor | float, *, fill: float =
         At a base of 0 the value is 0 for an exponent from 0 up. The slope there is 1 for
         exponent 1, and else 0; the exponent's gradient is 0.
     """
-    return run(SignedPow(check.number("signed_pow", "fill", fill)), input, exponent)
+    return run(SignedPow(fill=check.number("signed_pow", "fill", fill)), input, exponent)

@@ -1,15 +1,10 @@
 """Multiplication."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
+from .._engine import Call, Elementwise, public, run
 from .._engine.arithmetic import is_infinite
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
 
 
 class SafeMul(Elementwise):

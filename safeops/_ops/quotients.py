@@ -1,25 +1,13 @@
 """Division."""
 
-from __future__ import annotations
-
-from typing import ClassVar
-
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, Elementwise, check, public, run
 from .._numerics.product import product
 
 
-class SafeDiv(Elementwise):
-    """The last input is the denominator."""
-
-    arguments: ClassVar[tuple[str, ...]] = ("input", "other")
-
+class Quotient(Elementwise):
     fill: float
     min_abs: float | None
 
@@ -29,33 +17,49 @@ class SafeDiv(Elementwise):
         held = torch.where(b < 0, -self.min_abs, torch.ones_like(b) * self.min_abs)
         return torch.where(b.abs() < self.min_abs, held, b)
 
+    def is_zero(self, b: Tensor) -> Tensor | None:
+        return b == 0 if self.min_abs is None else None
+
+    def is_too_small(self, b: Tensor) -> Tensor:
+        return b == 0 if self.min_abs is None else b.abs() < self.min_abs
+
+
+class SafeDiv(Quotient):
+    arguments = ("input", "other")
+
     def value(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         return a / self.divisor(b)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        if wrt == 0:
-            return grad / self.divisor(b)
-        return product(-grad, a, over=(b, b))
+        return product(call, -grad, a, over=(b, b)) if wrt else grad / self.divisor(b)
 
-    def pole(self, call: Call, *inputs: Tensor) -> Tensor | None:
-        return inputs[-1] == 0 if self.min_abs is None else None
+    def pole(self, call: Call, a: Tensor, b: Tensor) -> Tensor | None:
+        return self.is_zero(b)
 
-    def flat(self, call: Call, wrt: int, *inputs: Tensor) -> Tensor | None:
-        return self.outside(call, *inputs) if wrt == len(inputs) - 1 else self.pole(call, *inputs)
+    def zero_gradient_where(self, call: Call, wrt: int, a: Tensor, b: Tensor) -> Tensor | None:
+        return self.is_too_small(b) if wrt else self.is_zero(b)
 
-    def outside(self, call: Call, *inputs: Tensor) -> Tensor:
-        return inputs[-1] == 0 if self.min_abs is None else inputs[-1].abs() < self.min_abs
+    def outside_domain(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+        return self.is_too_small(b)
 
 
-class SafeReciprocal(SafeDiv):
-    arguments = ("input",)
-    counterpart = "reciprocal"
+class SafeReciprocal(Quotient):
+    autocast_like = "reciprocal"
 
-    def value(self, call: Call, *inputs: Tensor) -> Tensor:
-        return self.divisor(inputs[0]).reciprocal()
+    def value(self, call: Call, x: Tensor) -> Tensor:
+        return self.divisor(x).reciprocal()
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *inputs: Tensor) -> Tensor:
-        return -grad / inputs[0] / inputs[0]
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return -grad / x / x
+
+    def pole(self, call: Call, x: Tensor) -> Tensor | None:
+        return self.is_zero(x)
+
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor) -> Tensor:
+        return self.is_too_small(x)
+
+    def outside_domain(self, call: Call, x: Tensor) -> Tensor:
+        return self.is_too_small(x)
 
 
 @public
@@ -90,7 +94,7 @@ def safe_div(
     """
     fill = check.number("safe_div", "fill", fill)
     min_abs = check.optional_number("safe_div", "min_abs", min_abs, above=0)
-    return run(SafeDiv(fill, min_abs), input, other)
+    return run(SafeDiv(fill=fill, min_abs=min_abs), input, other)
 
 
 @public
@@ -118,4 +122,4 @@ def safe_reciprocal(input: Tensor, *, fill: float = 0.0, min_abs: float | None =
     """
     fill = check.number("safe_reciprocal", "fill", fill)
     min_abs = check.optional_number("safe_reciprocal", "min_abs", min_abs, above=0)
-    return run(SafeReciprocal(fill, min_abs), input)
+    return run(SafeReciprocal(fill=fill, min_abs=min_abs), input)

@@ -1,15 +1,9 @@
 """Square roots."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, Elementwise, check, public, run
 from .._numerics.edges import Bounded
 from .._numerics.elementary import root
 
@@ -26,15 +20,15 @@ class SafeSqrt(Elementwise):
         capped = 2 * self.value(call, x) * self.max_slope <= 1
         return torch.where(capped, grad * self.max_slope, grad / (2 * root(x.where(~capped, 1))))
 
-    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor | None:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor) -> Tensor | None:
         return x <= 0 if self.max_slope is None else None
 
-    def outside(self, call: Call, x: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor) -> Tensor:
         return x < 0
 
 
 class SafeRsqrt(Bounded):
-    counterpart = "rsqrt"
+    autocast_like = "rsqrt"
 
     fill: float
 
@@ -48,8 +42,7 @@ class SafeRsqrt(Bounded):
     def pole(self, call: Call, x: Tensor) -> Tensor:
         return x <= 0
 
-    def outside(self, call: Call, x: Tensor) -> Tensor:
-        return x <= 0
+    outside_domain = pole
 
 
 class Sqrt1pm1(Bounded):
@@ -57,8 +50,8 @@ class Sqrt1pm1(Bounded):
         return 1 + x
 
     def value(self, call: Call, x: Tensor) -> Tensor:
-        whole = (1 + x).clamp_min(0).sqrt()
-        return torch.where((x > -0.75) & (x < 3), x / (1 + whole), whole - 1)
+        full_root = (1 + x).clamp_min(0).sqrt()
+        return torch.where((x > -0.75) & (x < 3), x / (1 + full_root), full_root - 1)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / (2 * (1 + x).sqrt())
@@ -83,7 +76,8 @@ def safe_sqrt(input: Tensor, *, max_slope: float | None = None) -> Tensor:
     Edges:
         At and below 0 the value is 0, and the slope is 0, or ``max_slope`` if that is given.
     """
-    return run(SafeSqrt(check.optional_number("safe_sqrt", "max_slope", max_slope, above=0)), input)
+    max_slope = check.optional_number("safe_sqrt", "max_slope", max_slope, above=0)
+    return run(SafeSqrt(max_slope=max_slope), input)
 
 
 @public
@@ -105,7 +99,7 @@ def safe_rsqrt(input: Tensor, *, fill: float = 0.0) -> Tensor:
     Edges:
         Where the result is ``fill``, the gradient is 0.
     """
-    return run(SafeRsqrt(check.number("safe_rsqrt", "fill", fill)), input)
+    return run(SafeRsqrt(fill=check.number("safe_rsqrt", "fill", fill)), input)
 
 
 @public

@@ -1,76 +1,68 @@
 """The distance between two rotations."""
 
-from __future__ import annotations
-
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, WithStatistics, check, public, run
+from .._engine.arithmetic import detach_where, one_if_zero
 from .._numerics import quaternions, shape_checks
-from .._numerics.components import (
-    InSpace,
-    Vector,
-    as_matrix,
-    components,
-    dot,
-    near_one,
-    peak,
-    times,
-)
+from .._numerics.components import Vector, dot, near_one, peak, times
 from .._numerics.elementary import atan2, root
 from .._numerics.exponents import exponent_of
-from .._numerics.lengths import nonzero
+from .._numerics.lengths import Pair
+from .._numerics.quaternions import Nearest
+from .._numerics.rotations import OnRotations, refuse_reflection
 
 
-class RotationAngle(InSpace):
-    """The statistics: each input's quaternion and eigenvalue; the result's slope by a turn of x2
-    about its own axes, which is minus that for x1; the result; and the cosine of half the angle.
-    """
+class Turn(NamedTuple):
+    """From the rotation x1 to x2."""
 
+    x1: Nearest
+    x2: Nearest
+    #: Of the result, by a turn of x2 about its own axes. For x1 it is minus this.
+    slope: Vector
+    result: Tensor
+    #: Of half the angle.
+    cosine: Tensor
+
+
+class RotationAngle(WithStatistics[Pair, Turn], OnRotations):
     arguments = ("x1", "x2")
+    Operands = Pair
 
     squared: bool
 
-    def statistics(self, call: Call, *pair: Tensor) -> tuple[Tensor, ...]:
-        return self.measure(
-            *(quaternions.nearest_quaternion(components(quaternions.bounded(x))) for x in pair)
-        )
-
-    def measure(self, *nearest: tuple[Vector, Tensor]) -> tuple[Tensor, ...]:
-        (a, first), (b, second) = nearest
-        cosine, vector = quaternions.relative(a, b)
+    def statistics(self, call: Call, pair: Pair) -> Turn:
+        x1, x2 = map(quaternions.nearest_quaternion, pair)
+        cosine, vector = quaternions.relative(x1.quaternion, x2.quaternion)
         slope, result = (_square if self.squared else _angle)(cosine, vector)
-        return *a, first, *b, second, *slope, result, cosine
+        return Turn(x1, x2, slope, result, cosine)
 
-    def value(self, call: Call, *operands: Tensor) -> Tensor:
-        return operands[-2].clamp_max(math.pi**2 if self.squared else math.pi)
+    def value(self, call: Call, pair: Pair, turn: Turn) -> Tensor:
+        result = detach_where(turn.result, self.zero_gradient_where(call, 0, pair, turn))
+        return result.clamp_max(math.pi**2 if self.squared else math.pi)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
+    def gradient(self, call: Call, wrt: int, grad: Tensor, pair: Pair, turn: Turn) -> Tensor:
         unit = exponent_of(peak([grad])).exp2()
-        x = quaternions.bounded(operands[wrt])
-        return self.pull_back(wrt, grad / unit, x, *operands[2:]) * unit
+        torque = times(turn.slope, grad / unit if wrt else -(grad / unit))
+        matrix, nearest = (pair.x2, turn.x2) if wrt else (pair.x1, turn.x1)
+        return quaternions.pull_to_matrix(torque, matrix, nearest) * unit
 
-    def pull_back(self, wrt: int, grad: Tensor, x: Tensor, *statistics: Tensor) -> Tensor:
-        *q, eigenvalue = statistics[5 * wrt : 5 * wrt + 5]
-        torque = times(statistics[10:13], grad if wrt else -grad)
-        return as_matrix(quaternions.pull_to_matrix(torque, components(x), q, eigenvalue))
-
-    def flat(self, call: Call, wrt: int, *operands: Tensor) -> Tensor:
-        result, cosine = operands[-2:]
+    def zero_gradient_where(self, call: Call, wrt: int, pair: Pair, turn: Turn) -> Tensor:
         # Within one unit in the last place of π, rounding would choose the side.
-        at_half_turn = cosine <= torch.finfo(cosine.dtype).eps
-        return at_half_turn if self.squared else at_half_turn | (result == 0)
+        at_half_turn = turn.cosine <= torch.finfo(turn.cosine.dtype).eps
+        return at_half_turn if self.squared else at_half_turn | (turn.result == 0)
 
 
 def _angle(cosine: Tensor, vector: Vector) -> tuple[Vector, Tensor]:
     vector, exponent = near_one(vector)
     length = root(dot(vector, vector))
-    return times(vector, nonzero(length).reciprocal()), 2 * atan2(length * exponent.exp2(), cosine)
+    return times(vector, one_if_zero(length).reciprocal()), 2 * atan2(
+        length * exponent.exp2(), cosine
+    )
 
 
 def _square(cosine: Tensor, vector: Vector) -> tuple[Vector, Tensor]:
@@ -105,9 +97,11 @@ def rotation_angle(x1: Tensor, x2: Tensor, *, squared: bool = False) -> Tensor:
     Edges:
         Equal matrices give exactly 0. First and second derivatives are those of the nearest
         rotations' angle. The gradient is 0 at 0, and within rounding of π; with ``squared``, second
-        derivatives at 0 are the true ones. A matrix that holds a NaN or inf gives NaN.
+        derivatives at 0 are the true ones. A reflection is refused. A matrix that holds a NaN or
+        inf gives NaN.
     """
     name = "rotation_angle"
-    shape_checks.rotation(name, "x1", x1)
-    shape_checks.rotation(name, "x2", x2)
-    return run(RotationAngle(check.flag(name, "squared", squared)), x1, x2, dims=(-2, -1))
+    for argument, matrix in (("x1", x1), ("x2", x2)):
+        shape_checks.rotation(name, argument, matrix)
+        refuse_reflection(name, argument, matrix)
+    return run(RotationAngle(squared=check.flag(name, "squared", squared)), x1, x2, dims=(-2, -1))

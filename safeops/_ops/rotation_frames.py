@@ -1,23 +1,15 @@
 """The rotation whose axes two vectors give, by Gram and Schmidt."""
 
-from __future__ import annotations
-
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from .._engine import check
+from .._engine import Call, WithStatistics, cast, check, compat, public, run
 from .._engine.arithmetic import is_infinite
-from .._engine.call import Call
-from .._engine.compat import detach
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.entry import run
-from .._engine.public import public
 from .._numerics import shape_checks
 from .._numerics.components import (
-    InSpace,
     Vector,
     as_matrix,
     as_row,
@@ -31,6 +23,8 @@ from .._numerics.components import (
     times,
 )
 from .._numerics.exponents import restored
+from .._numerics.lengths import Pair
+from .._numerics.rotations import InSpace
 
 
 class Frame(NamedTuple):
@@ -44,17 +38,16 @@ class Frame(NamedTuple):
     overlap: Tensor
 
     @classmethod
-    def of(cls, x1: Vector, normal: Vector, overlap: Tensor) -> Frame:
+    def of(cls, x1: Vector, normal: Vector, overlap: Tensor) -> Self:
         length, area = dot(x1, x1).sqrt(), dot(normal, normal).sqrt()
         first, third = [x / length for x in x1], [x / area for x in normal]
         return cls(first, cross(third, first), third, length, area, overlap)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        # A NaN in x2 spoils the first column too, and its batch axes reach that.
+        # Adding this gives the first column x2's NaN, and its batch axes.
         zero = cast(self.area - self.area, dtype)
-        return as_matrix(
-            [cast(x, dtype) + zero for row in zip(*self[:3], strict=True) for x in row]
-        )
+        rows = zip(self.first, self.second, self.third, strict=True)
+        return as_matrix([cast(x, dtype) + zero for row in rows for x in row])
 
     def roll(self, grad: Vector) -> Tensor:
         """The slope of a turn about the first column, over `area`."""
@@ -67,25 +60,32 @@ class Frame(NamedTuple):
         return combined([yaw / self.length, pitch / self.length], self.second, self.third)
 
 
-class RotationFromVectors(InSpace):
-    """The statistics: a `Frame`; the exponents of x1, x2 and the area; and each input's weight,
-    which is 0 where a constant stands in for it.
-    """
+class Basis(NamedTuple):
+    frame: Frame
+    #: The powers of two that were taken out of x1, x2 and the area.
+    x1_exponent: Tensor
+    x2_exponent: Tensor
+    area_exponent: Tensor
+    #: 1, or 0 where a constant stands in for that input.
+    uses_x1: Tensor
+    uses_x2: Tensor
 
+
+class RotationFromVectors(WithStatistics[Pair, Basis], InSpace):
+    Operands = Pair
     arguments = ("x1", "x2")
     reduces = False
 
-    def needs_headroom(self) -> bool:
+    def needs_float64(self) -> bool:
         # The cross product of nearly parallel vectors cancels.
         return True
 
-    def statistics(self, call: Call, x1: Tensor, x2: Tensor) -> tuple[Tensor, ...]:
-        is_wide = has_headroom(x1)
-        (a, a_is_infinite), (b, b_is_infinite) = _direction(x1), _direction(x2)
+    def statistics(self, call: Call, pair: Pair) -> Basis:
+        (a, a_is_infinite), (b, b_is_infinite) = (_direction(call.widen(x)) for x in pair)
         is_zero = peak(a) == 0
-        a, a_exponent = _in_range([torch.where(is_zero, 1, a[0]), *a[1:]], is_wide)
-        b, b_exponent = _in_range(b, is_wide)
-        normal = cross(a, b) if is_wide else _exact_cross(a, b)
+        a, a_exponent = _in_range(call, chosen(is_zero, [1, 0, 0], a))
+        b, b_exponent = _in_range(call, b)
+        normal = cross(a, b) if call.can_widen else _exact_cross(a, b)
 
         is_parallel = peak(normal) == 0
         # The y axis stands in for x2, or the z axis if x1 lies nearest to the former.
@@ -93,56 +93,49 @@ class RotationFromVectors(InSpace):
         takes_z = y.abs() > peak([x, z])
         other = chosen(takes_z, [y, -x, 0, z], [-z, 0, x, y])
         *normal, overlap = chosen(is_parallel, other, [*normal, dot(a, b)])
-        normal, area_exponent = _in_range(normal, is_wide)
+        normal, area_exponent = _in_range(call, normal)
 
+        uses_x1 = cast(~(is_zero | a_is_infinite), call.compute_dtype)
+        uses_x2 = cast(~(is_parallel | b_is_infinite), call.compute_dtype)
         frame = Frame.of(a, normal, overlap)
-        stands_in = is_zero | a_is_infinite, is_parallel | b_is_infinite
-        weights = [cast(~flags, x1.dtype) for flags in stands_in]
-        columns = *frame.first, *frame.second, *frame.third
-        return *columns, *frame[3:], a_exponent, b_exponent, area_exponent, *weights
+        return Basis(frame, a_exponent, b_exponent, area_exponent, uses_x1, uses_x2)
 
-    def value(self, call: Call, x1: Tensor, *rest: Tensor) -> Tensor:
-        return _frame(rest[1:]).matrix(x1.dtype)
+    def value(self, call: Call, pair: Pair, stats: Basis) -> Tensor:
+        return stats.frame.matrix(call.compute_dtype)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Tensor) -> Tensor:
-        frame, exponents = _frame(operands[2:]), operands[-5:-2]
-        is_wide = has_headroom(grad)
-        elements, exponent = _in_range(components(widen(grad)), is_wide)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, pair: Pair, stats: Basis) -> Tensor:
+        frame, (elements, exponent) = stats.frame, _in_range(call, components(call.widen(grad)))
         roll = frame.roll(elements) * (frame.length if wrt else -frame.overlap / frame.length)
         if wrt:
-            result, area_exponent = times(frame.third, roll), exponents[2]
+            own, area = stats.x2_exponent, stats.area_exponent
+            row = as_row(times(frame.third, roll))
         else:
             # Only the roll is over the area, so the two parts meet halfway.
-            area_exponent = (exponents[2] * 0.5).floor()
-            weights = area_exponent.exp2(), roll * (area_exponent - exponents[2]).exp2()
-            result = combined(weights, frame.tilt(elements), frame.third)
-        row = as_row(result)
-        return row if is_wide else restored(row, exponent - exponents[wrt] - area_exponent)
+            own, area = stats.x1_exponent, (stats.area_exponent * 0.5).floor()
+            weights = area.exp2(), roll * (area - stats.area_exponent).exp2()
+            row = as_row(combined(weights, frame.tilt(elements), frame.third))
+        return row if call.can_widen else restored(row, exponent - own - area)
 
-    def flat(self, call: Call, wrt: int, *operands: Tensor) -> Tensor:
-        return operands[wrt - 2] == 0
+    def zero_gradient_where(self, call: Call, wrt: int, pair: Pair, stats: Basis) -> Tensor:
+        return (stats.uses_x2 if wrt else stats.uses_x1) == 0
 
-    def outside(self, call: Call, *operands: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, pair: Pair, stats: Basis) -> Tensor:
         """One element for each rotation."""
-        is_first = torch.arange(9, device=operands[0].device).view(3, 3) == 0
-        return is_first & (operands[-2] * operands[-1] == 0)
-
-
-def _frame(statistics: Vector) -> Frame:
-    return Frame(statistics[0:3], statistics[3:6], statistics[6:9], *statistics[9:12])
+        is_first = torch.arange(9, device=pair.x1.device).view(3, 3) == 0
+        return is_first & (stats.uses_x1 * stats.uses_x2 == 0)
 
 
 def _direction(x: Tensor) -> tuple[list[Tensor], Tensor]:
     """Finite components, of which the infinite ones were equally large, and whether any was."""
-    vector = components(widen(x))
+    vector = components(x)
     unbounded = is_infinite(peak(vector))
     limit = [torch.where(is_infinite(part), part.sign(), 0) for part in vector]
     return chosen(unbounded, limit, vector), unbounded
 
 
-def _in_range(vector: list[Tensor], is_wide: bool) -> tuple[list[Tensor], Tensor]:
+def _in_range(call: Call, vector: list[Tensor]) -> tuple[list[Tensor], Tensor]:
     """`near_one`, which widened numbers can do without."""
-    return (vector, torch.zeros_like(vector[0])) if is_wide else near_one(vector)
+    return (vector, torch.zeros_like(vector[0])) if call.can_widen else near_one(vector)
 
 
 def _exact_cross(a: Vector, b: Vector) -> list[Tensor]:
@@ -150,7 +143,7 @@ def _exact_cross(a: Vector, b: Vector) -> list[Tensor]:
     splitter = 2.0 ** math.ceil((1 - math.log2(torch.finfo(a[0].dtype).eps)) / 2) + 1
 
     def lost(x: Tensor, y: Tensor) -> Tensor:
-        x, y = detach(x), detach(y)
+        x, y = compat.detach(x), compat.detach(y)
         x_high, y_high = (v * splitter - (v * splitter - v) for v in (x, y))
         x_low, y_low = x - x_high, y - y_high
         return (x_high * y_high - x * y) + x_high * y_low + x_low * y_high + x_low * y_low

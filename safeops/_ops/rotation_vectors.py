@@ -1,18 +1,14 @@
 """Converts between a rotation matrix and its axis times its angle."""
 
-from __future__ import annotations
-
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, WithStatistics, public, run
 from .._numerics import quaternions, shape_checks
 from .._numerics.components import (
-    InSpace,
     Vector,
     as_matrix,
     as_row,
@@ -25,21 +21,31 @@ from .._numerics.components import (
     times,
 )
 from .._numerics.elementary import Series
+from .._numerics.quaternions import Nearest
+from .._numerics.rotations import InSpace, OnRotations, refuse_reflection
 
 # For half an angle, h, up to 1/2 and as functions of h**2: cos(h), and (cos(h) - sinc(h)) / h**2.
 _cosine = Series(lambda k: (-1) ** k / math.factorial(2 * k), 6, 9)
 _sinc_slope = Series(lambda k: -((-1) ** k) * (2 * k + 2) / math.factorial(2 * k + 3), 5, 9)
 
 
-class RotvecToMatrix(InSpace):
+class HalfAngle(NamedTuple):
     """The quaternion is (cosine, sine * axis), where `axis` is half the vector over `length`.
 
     `length` is half the angle, h. Below an angle of 1 it is 1 instead, and `sine` is sin(h) / h.
     """
 
+    cosine: Tensor
+    sine: Tensor
+    length: Tensor
+    #: The derivative of sin(h) / h, times h, or below an angle of 1 over h.
+    slope: Tensor
+
+
+class RotvecToMatrix(WithStatistics[Tensor, HalfAngle], InSpace):
     reduces = False
 
-    def statistics(self, call: Call, x: Tensor) -> tuple[Tensor, ...]:
+    def statistics(self, call: Call, x: Tensor) -> HalfAngle:
         half = components(x * 0.5)
         scale = peak(half).clamp_min(1)
         shrunk = [part / scale for part in half]
@@ -51,51 +57,46 @@ class RotvecToMatrix(InSpace):
         slope = _sinc_slope(square)
         sine = torch.where(is_near, cosine - square * slope, angle.sin())
         length = torch.where(is_near, 1, angle)
-        return cosine, sine, length, torch.where(is_near, slope, cosine - sine / length)
+        return HalfAngle(cosine, sine, length, torch.where(is_near, slope, cosine - sine / length))
 
-    def value(self, call: Call, x: Tensor, *statistics: Tensor) -> Tensor:
-        cosine, sine, length, _ = statistics
-        axis = components(x * 0.5 / length)
-        return as_matrix(quaternions.matrix_of([cosine, *times(axis, sine)]))
+    def value(self, call: Call, x: Tensor, h: HalfAngle) -> Tensor:
+        axis = components(x * 0.5 / h.length)
+        return as_matrix(quaternions.matrix_of([h.cosine, *times(axis, h.sine)]))
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *stats: Tensor) -> Tensor:
-        elements, exponent = near_one(components(grad))
-        return self.pull_back(elements, x, *stats) * exponent.exp2()
-
-    def pull_back(self, grad: Vector, x: Tensor, *statistics: Tensor) -> Tensor:
-        cosine, sine, length, slope = statistics
-        axis = components(x * 0.5 / length)
-        by_w, *by_v = combined([cosine, *times(axis, sine)], *quaternions.quadratic_form(grad))
-        return as_row(combined([sine / length, slope * dot(axis, by_v) - sine * by_w], by_v, axis))
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, h: HalfAngle) -> Tensor:
+        (elements, exponent), axis = near_one(components(grad)), components(x * 0.5 / h.length)
+        form = quaternions.quadratic_form(elements)
+        by_w, *by_v = combined([h.cosine, *times(axis, h.sine)], *form)
+        weights = h.sine / h.length, h.slope * dot(axis, by_v) - h.sine * by_w
+        return as_row(combined(weights, by_v, axis)) * exponent.exp2()
 
 
-class MatrixToRotvec(InSpace):
-    """The statistics are the quaternion with w ≥ 0, its eigenvalue, and `atan_remainder`."""
+class Logarithm(NamedTuple):
+    #: Its quaternion has w ≥ 0.
+    nearest: Nearest
+    #: `atan_remainder` of the tangent of a quarter of the angle.
+    remainder: Tensor
 
-    def statistics(self, call: Call, x: Tensor) -> tuple[Tensor, ...]:
-        return self.measure(*quaternions.nearest_quaternion(components(quaternions.bounded(x))))
 
-    def measure(self, q: Vector, eigenvalue: Tensor) -> tuple[Tensor, ...]:
-        q = times(q, quaternions.sign_of(*q))
-        return *q, eigenvalue, quaternions.atan_remainder(_quarter_tangent(q)[1])
+class MatrixToRotvec(WithStatistics[Tensor, Logarithm], OnRotations):
+    def statistics(self, call: Call, x: Tensor) -> Logarithm:
+        nearest = quaternions.nearest_quaternion(x)
+        q = times(nearest.quaternion, quaternions.sign_of(*nearest.quaternion))
+        _, square = _quarter_tangent(q)
+        return Logarithm(nearest._replace(quaternion=q), quaternions.atan_remainder(square))
 
-    def value(self, call: Call, x: Tensor, *statistics: Tensor) -> Tensor:
-        *q, _, remainder = statistics
-        square = _quarter_tangent(q)[1]
-        return as_row(times(q[1:], 4 * (1 - square * remainder) / (1 + q[0])))
+    def value(self, call: Call, x: Tensor, log: Logarithm) -> Tensor:
+        (w, *v), (_, square) = log.nearest.quaternion, _quarter_tangent(log.nearest.quaternion)
+        return as_row(times(v, 4 * (1 - square * log.remainder) / (1 + w)))
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, *stats: Tensor) -> Tensor:
-        elements, exponent = near_one(components(grad))
-        return self.pull_back(elements, quaternions.bounded(x), *stats) * exponent.exp2()
-
-    def pull_back(self, grad: Vector, x: Tensor, *statistics: Tensor) -> Tensor:
-        *q, eigenvalue, remainder = statistics
-        tangent, square = _quarter_tangent(q)
-        ratio = 1 - square * remainder
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor, log: Logarithm) -> Tensor:
+        pull, exponent = near_one(components(grad))
+        tangent, square = _quarter_tangent(log.nearest.quaternion)
+        ratio = 1 - square * log.remainder
         # The transposed inverse of the exponential's Jacobian.
-        weights = ratio * (1 - square), (remainder + ratio) * dot(tangent, grad), -2 * ratio
-        torque = combined(weights, grad, tangent, cross(tangent, grad))
-        return as_matrix(quaternions.pull_to_matrix(torque, components(x), q, eigenvalue))
+        weights = ratio * (1 - square), (log.remainder + ratio) * dot(tangent, pull), -2 * ratio
+        torque = combined(weights, pull, tangent, cross(tangent, pull))
+        return quaternions.pull_to_matrix(torque, x, log.nearest) * exponent.exp2()
 
 
 def _quarter_tangent(q: Vector) -> tuple[list[Tensor], Tensor]:
@@ -153,8 +154,10 @@ def matrix_to_rotvec(input: Tensor) -> Tensor:
 
     Edges:
         First and second derivatives are those of the nearest rotation's vector. At a half turn the
-        first component that is not 0 is positive, and the gradient is that side's. A matrix that is
-        no rotation gives some valid vector, and one that holds a NaN or inf gives NaN.
+        first component that is not 0 is positive, and the gradient is that side's. A reflection is
+        refused. Any other matrix that is no rotation gives some valid vector, and one that holds a
+        NaN or inf gives NaN.
     """
     shape_checks.rotation("matrix_to_rotvec", "input", input)
+    refuse_reflection("matrix_to_rotvec", "input", input)
     return run(MatrixToRotvec(), input, dims=(-2,))

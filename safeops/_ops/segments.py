@@ -1,46 +1,33 @@
 """The masked operators per group, where an index names each element's group."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.arithmetic import divided_sum
-from .._engine.call import Call
-from .._engine.dtypes import cast
-from .._engine.entry import run
-from .._engine.public import public
-from .._numerics.rows import RowOperator, rows_of
+from .._engine import Call, cast, check, public, run
+from .._numerics.rows import Masked, RowOperator, rows_of
 from .extremes import MaskedAmax
 from .softmax import MaskedLogsumexp, MaskedSoftmax, log_fill
-from .variances import MaskedStd, spread_options
+from .variances import MaskedStd, variance_options
 
 
-class SegmentMean(RowOperator):
+class SegmentMean(RowOperator[Tensor]):
     fill: float
 
-    def statistics(self, call: Call, x: Tensor, index: Tensor) -> tuple[Tensor]:
-        return (rows_of(call, index).count(x),)
+    def statistics(self, call: Call, x: Masked) -> Tensor:
+        return rows_of(call, x.mask).count(x.input)
 
-    def value(self, call: Call, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
-        rows = rows_of(call, index)
-        return divided_sum(
-            lambda scale: rows.sum(x if scale == 1 else x * scale), count.clamp_min(1), like=x
-        )
+    def value(self, call: Call, x: Masked, count: Tensor) -> Tensor:
+        rows, divisor = rows_of(call, x.mask), count.clamp_min(1)
+        return call.divided_sum(lambda k: rows.sum(x.input if k == 1 else x.input * k), divisor)
 
-    def gradient(
-        self, call: Call, wrt: int, grad: Tensor, x: Tensor, index: Tensor, count: Tensor
-    ) -> Tensor:
-        return rows_of(call, index).spread(grad / cast(count.clamp_min(1), grad.dtype))
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, count: Tensor) -> Tensor:
+        return rows_of(call, x.mask).broadcast(grad / cast(count.clamp_min(1), grad.dtype))
 
-    def pole(self, call: Call, x: Tensor, index: Tensor, count: Tensor) -> Tensor:
+    def pole(self, call: Call, x: Masked, count: Tensor) -> Tensor:
         return count == 0
 
-    def flat(self, call: Call, wrt: int, *operands: Any) -> None:
-        """`spread` has given padding its 0."""
+    def zero_gradient_where(self, call: Call, wrt: int, x: Masked, count: Tensor) -> None:
+        """`broadcast` has given padding its 0."""
 
 
 class SegmentAmax(MaskedAmax):
@@ -52,11 +39,11 @@ class SegmentStd(MaskedStd):
 
 
 class SegmentLogsumexp(MaskedLogsumexp):
-    counterpart = None
+    autocast_like = None
 
 
 class SegmentSoftmax(MaskedSoftmax):
-    counterpart = None
+    autocast_like = None
 
 
 def _run_segmented(op: RowOperator, input: Tensor, index: Tensor, count: int, dim: int) -> Tensor:
@@ -77,7 +64,7 @@ def _run_segmented(op: RowOperator, input: Tensor, index: Tensor, count: int, di
             "Pass a 1-D index, and the dim that it runs along."
         )
     index = index.long()
-    if check.can_look_at(index) and (highest := index.max().item()) >= count:
+    if check.can_read(index) and (highest := index.max().item()) >= count:
         raise ValueError(
             f"{name}: index must be below num_segments={count}, got {highest}. "
             "Raise num_segments, or mark padding with -1."
@@ -114,7 +101,7 @@ def segment_mean(
     Edges:
         Padding, even NaN or inf, has no effect and gets gradient 0.
     """
-    op = SegmentMean(check.number("segment_mean", "fill", fill))
+    op = SegmentMean(fill=check.number("segment_mean", "fill", fill))
     return _run_segmented(op, input, index, num_segments, dim)
 
 
@@ -143,7 +130,7 @@ def segment_amax(
     Edges:
         Ties share the gradient equally. Padding has no effect and gets gradient 0.
     """
-    op = SegmentAmax(check.number("segment_amax", "fill", fill))
+    op = SegmentAmax(fill=check.number("segment_amax", "fill", fill))
     return _run_segmented(op, input, index, num_segments, dim)
 
 
@@ -179,7 +166,7 @@ def segment_std(
     Edges:
         A constant group gives exactly 0. It, a filled group and padding get gradient 0.
     """
-    op = SegmentStd(*spread_options("segment_std", correction, fill))
+    op = SegmentStd(**variance_options("segment_std", correction, fill))
     return _run_segmented(op, input, index, num_segments, dim)
 
 
@@ -208,7 +195,7 @@ def segment_logsumexp(
         Padding and ``-inf`` get gradient 0, and a group of only ``-inf`` gives ``-inf``.
         Several ``+inf`` give ``inf`` and share the gradient.
     """
-    op = SegmentLogsumexp(log_fill("segment_logsumexp", fill))
+    op = SegmentLogsumexp(fill=log_fill("segment_logsumexp", fill))
     return _run_segmented(op, input, index, num_segments, dim)
 
 
@@ -234,5 +221,4 @@ def segment_softmax(input: Tensor, index: Tensor, num_segments: int, *, dim: int
         Padding and ``-inf`` have probability 0 and gradient 0, and a group of only ``-inf`` is
         all 0. Several ``+inf`` share the mass.
     """
-    op = SegmentSoftmax()
-    return _run_segmented(op, input, index, num_segments, dim)
+    return _run_segmented(SegmentSoftmax(), input, index, num_segments, dim)

@@ -1,19 +1,13 @@
 """The logistic function and its relatives."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.dtypes import SMALLEST
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import SMALLEST, Call, Elementwise, public, run
 from .._numerics.edges import Bounded, gap_below_one
-from .._numerics.elementary import log1p
+from .._numerics.elementary import log1p, magnitude
 from .._numerics.logistic import decay, softplus, times_sigmoid
 
 
@@ -21,12 +15,12 @@ class StableSigmoid(Elementwise):
     can_overflow = False
 
     def value(self, call: Call, x: Tensor) -> Tensor:
-        tail = (-x.abs()).exp()
+        tail = (-magnitude(x)).exp()
         return torch.where(x < 0, tail, 1) / (1 + tail)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         tail = decay(x)
-        total = 1 + tail.whole()
+        total = 1 + tail.value()
         return tail.times(grad) / (total * total)
 
 
@@ -47,7 +41,7 @@ class SafeLogit(Bounded):
     def value(self, call: Call, x: Tensor) -> Tensor:
         dtype = call.input_dtypes[0]
         x = x.clamp_max(1 - gap_below_one(dtype))
-        smaller = torch.minimum(x, 1 - x)
+        smaller = torch.where(x < 0.5, x, 1 - x)
         # The reciprocal of a subnormal overflows.
         tiny = smaller < 2.0**-120
         size = log1p((1 - 2 * smaller) / torch.where(tiny, smaller * 2.0**64, smaller))
@@ -58,7 +52,7 @@ class SafeLogit(Bounded):
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / self.margin(x)
 
-    def outside(self, call: Call, x: Tensor) -> Tensor:
+    def outside_domain(self, call: Call, x: Tensor) -> Tensor:
         return self.margin(x) <= 0
 
 

@@ -1,85 +1,95 @@
 """Softmax, log-softmax and logsumexp, with and without a mask."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.dtypes import LARGEST
-from .._engine.entry import run_masked
-from .._engine.public import public
-from .._numerics.distribution import SUMMARY_SIZE, LogSpaceOperator, softmax_of
-from .._numerics.rows import rows_of
+from .._engine import LARGEST, Call, check, public, run_masked
+from .._numerics.distribution import LogSpaceOperator, Summary, softmax_of
+from .._numerics.rows import Masked, rows_of
 
 
-class MaskedSoftmax(LogSpaceOperator):
-    counterpart: ClassVar[str | None] = "softmax.int"
+class MaskedSoftmax(LogSpaceOperator[Summary]):
+    """`exp(x - peak) / Σ exp(x - peak)`, in which a masked-out logit counts as -inf."""
+
+    autocast_like: ClassVar[str | None] = "softmax.int"
     reduces = False
     can_overflow = False
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        softmax = softmax_of(call, *operands)
+    def statistics(self, call: Call, x: Masked) -> Summary:
+        return softmax_of(call, x).summary
+
+    def value(self, call: Call, x: Masked, summary: Summary) -> Tensor:
+        softmax = softmax_of(call, x, summary)
         return softmax.rows.keep(softmax.probabilities())
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = softmax_of(call, *operands)
-        return softmax.pull_probabilities(softmax.without_impossible(grad))
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, summary: Summary) -> Tensor:
+        softmax = softmax_of(call, x, summary)
+        return softmax.softmax_backward(softmax.without_impossible(grad))
 
 
-class MaskedLogSoftmax(LogSpaceOperator):
-    counterpart = "log_softmax.int"
+class Normaliser(NamedTuple):
+    summary: Summary
+    log_total: Tensor
+
+
+class MaskedLogSoftmax(LogSpaceOperator[Normaliser]):
+    autocast_like = "log_softmax.int"
     reduces = False
 
     fill: float
 
-    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        softmax = softmax_of(call, x, mask)
-        return *softmax.summary, softmax.log_total()
+    def statistics(self, call: Call, x: Masked) -> Normaliser:
+        softmax = softmax_of(call, x)
+        return Normaliser(softmax.summary, softmax.log_total())
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        softmax = softmax_of(call, *operands)
-        return softmax.gap() - softmax.each(operands[-1])
+    def value(self, call: Call, x: Masked, stats: Normaliser) -> Tensor:
+        softmax = softmax_of(call, x, stats.summary)
+        return softmax.gap() - softmax.per_row(stats.log_total)
 
-    def infinite(self, call: Call, value: Tensor, *operands: Any) -> Tensor:
-        return softmax_of(call, *operands).is_impossible()
+    def infinite_where(self, call: Call, value: Tensor, x: Masked, stats: Normaliser) -> Tensor:
+        return softmax_of(call, x, stats.summary).is_impossible()
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = softmax_of(call, *operands)
-        return softmax.pull_log_probabilities(softmax.without_impossible(grad))
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, stats: Normaliser) -> Tensor:
+        softmax = softmax_of(call, x, stats.summary)
+        return softmax.log_softmax_backward(softmax.without_impossible(grad))
 
-    def pole(self, call: Call, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor | None:
-        return rows_of(call, mask).dropped()
+    def pole(self, call: Call, x: Masked, stats: Normaliser) -> Tensor | None:
+        return rows_of(call, x.mask).masked_out()
 
 
-class MaskedLogsumexp(LogSpaceOperator):
-    counterpart: ClassVar[str | None] = "logsumexp"
+class Counted(NamedTuple):
+    summary: Summary
+    #: How many elements the mask keeps.
+    kept: Tensor
+
+
+class MaskedLogsumexp(LogSpaceOperator[Counted]):
+    autocast_like: ClassVar[str | None] = "logsumexp"
 
     fill: float
 
-    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        softmax = softmax_of(call, x, mask)
-        return *softmax.summary, softmax.rows.count(x)
+    def statistics(self, call: Call, x: Masked) -> Counted:
+        softmax = softmax_of(call, x)
+        return Counted(softmax.summary, softmax.rows.count(x.input))
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        softmax = softmax_of(call, *operands)
+    def value(self, call: Call, x: Masked, stats: Counted) -> Tensor:
+        softmax = softmax_of(call, x, stats.summary)
         result = softmax.summary.peak + softmax.log_total()
         return torch.where(softmax.is_empty(), -math.inf, result)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        softmax = softmax_of(call, *operands)
-        share = softmax.rows.keep(softmax.each(grad / softmax.total()))
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, stats: Counted) -> Tensor:
+        softmax = softmax_of(call, x, stats.summary)
+        share = softmax.rows.keep(softmax.per_row(grad / softmax.total()))
         return softmax.mass() * share
 
-    def pole(self, call: Call, x: Tensor, mask: Any, *statistics: Tensor) -> Tensor:
-        return statistics[SUMMARY_SIZE] == 0
+    def pole(self, call: Call, x: Masked, stats: Counted) -> Tensor:
+        return stats.kept == 0
 
-    outside = pole
+    outside_domain = pole
 
 
 class SafeSoftmax(MaskedSoftmax):
@@ -160,7 +170,8 @@ def masked_log_softmax(
         A kept ``-inf`` gives ``-inf``. It and a masked-out element get gradient 0, and a gradient
         that comes in at them has no effect. Several ``+inf`` share the mass.
     """
-    return run_masked(MaskedLogSoftmax(log_fill("masked_log_softmax", fill)), input, mask, dim)
+    op = MaskedLogSoftmax(fill=log_fill("masked_log_softmax", fill))
+    return run_masked(op, input, mask, dim)
 
 
 @public
@@ -194,7 +205,7 @@ def masked_logsumexp(
         A masked-out or ``-inf`` element gets gradient 0. A row that keeps only ``-inf`` gives
         ``-inf``. Several ``+inf`` give ``inf`` and share the gradient.
     """
-    op = MaskedLogsumexp(log_fill("masked_logsumexp", fill))
+    op = MaskedLogsumexp(fill=log_fill("masked_logsumexp", fill))
     return run_masked(op, input, mask, dim, keepdim)
 
 
@@ -250,9 +261,8 @@ def safe_log_softmax(
         ``-inf`` gives ``-inf`` and gets gradient 0, and a gradient that comes in there has no
         effect. Several ``+inf`` share the mass.
     """
-    return run_masked(
-        SafeLogSoftmax(0.0), check.converted("safe_log_softmax", input, dtype), None, dim
-    )
+    input = check.converted("safe_log_softmax", input, dtype)
+    return run_masked(SafeLogSoftmax(fill=0.0), input, None, dim)
 
 
 @public
@@ -284,4 +294,5 @@ def safe_logsumexp(
         ``-inf`` gets gradient 0, and a row that is all ``-inf`` gives ``-inf``. Several ``+inf``
         give ``inf`` and share the gradient.
     """
-    return run_masked(SafeLogsumexp(log_fill("safe_logsumexp", fill)), input, None, dim, keepdim)
+    op = SafeLogsumexp(fill=log_fill("safe_logsumexp", fill))
+    return run_masked(op, input, None, dim, keepdim)

@@ -1,18 +1,11 @@
 """Softplus, its logarithm and its inverse."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.definition import Elementwise
-from .._engine.dtypes import has_headroom, widen
-from .._engine.entry import run
-from .._engine.public import public
+from .._engine import Call, Elementwise, check, public, run
 from .._numerics.edges import LogarithmicPole
 from .._numerics.elementary import (
     LOG_2_HEAD,
@@ -29,6 +22,8 @@ from .._numerics.logistic import decay, softplus, times_sigmoid
 
 # Past this, exp(-|x|) is lost beside 1 in any float type.
 LINEAR_FROM = 40
+# From here on, torch's threshold only keeps the exponential from overflowing.
+_THRESHOLD_IGNORED_FROM = 10
 
 # log(e - 1), where log_softplus is 0 and the logarithm of a rounded softplus has no digits left.
 _ROOT_HEAD, _ROOT_TAIL = 0.541259765625, 6.508898791810898e-05
@@ -55,7 +50,7 @@ _OVER_DISTANCE = {
 
 
 class StableSoftplus(Elementwise):
-    counterpart = "softplus"
+    autocast_like = "softplus"
 
     # beta is head + tail, so that the rounding of beta * x can be undone. No head stands for 1.
     head: float | None
@@ -67,14 +62,14 @@ class StableSoftplus(Elementwise):
         beta = self.head + self.tail
         z = x * beta
         exp = decay(z, product_error(x, self.head, self.tail))
-        bend = log1p_of_fraction(exp.first)
-        if has_headroom(x):
+        log_term = log1p_of_fraction(exp.first)
+        if call.can_widen:
             # float32 would round beta as well as the quotient.
-            bend = widen(bend) / self.head
-            bend = bend - bend * (self.tail / beta)
+            log_term = call.widen(log_term) / self.head
+            log_term = log_term - log_term * (self.tail / beta)
         else:
-            bend = bend / beta
-        return torch.where(z > 0, x, 0) + exp.times_rest(bend)
+            log_term = log_term / beta
+        return torch.where(z < 0, 0, x) + exp.times_rest(log_term)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         if self.head is None:
@@ -83,12 +78,33 @@ class StableSoftplus(Elementwise):
         return times_sigmoid(grad, z, product_error(x, self.head, self.tail))
 
 
+class SoftplusWithThreshold(StableSoftplus):
+    """Jumps to x where `beta * x` is above the threshold, as torch's does."""
+
+    name = "stable_softplus"
+
+    threshold: float
+
+    def is_linear(self, x: Tensor) -> Tensor:
+        return (x if self.head is None else x * (self.head + self.tail)) > self.threshold
+
+    def value(self, call: Call, x: Tensor) -> Tensor:
+        return torch.where(self.is_linear(x), x, super().value(call, x))
+
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+        return torch.where(self.is_linear(x), grad, super().gradient(call, wrt, grad, x))
+
+
 class LogSoftplus(Elementwise):
     def value(self, call: Call, x: Tensor) -> Tensor:
-        distance = (x - _ROOT_HEAD) - _ROOT_TAIL
-        near = distance * polynomial(distance, _OVER_DISTANCE[x.dtype])
-        away = torch.where(x < -LINEAR_FROM, x, softplus(x).log())
-        return torch.where((x > _AROUND_ROOT[0]) & (x < _AROUND_ROOT[1]), near, away)
+        def near(x: Tensor) -> Tensor:
+            distance = (x - _ROOT_HEAD) - _ROOT_TAIL
+            return distance * polynomial(distance, _OVER_DISTANCE[x.dtype])
+
+        def away(x: Tensor) -> Tensor:
+            return branch(x < -LINEAR_FROM, lambda x: x, lambda x: softplus(x).log(), x)
+
+        return branch((x > _AROUND_ROOT[0]) & (x < _AROUND_ROOT[1]), near, away, x)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         # With log1p(tail) = 2 * s * ratio, the lower tail's 0 / 0 cancels on paper.
@@ -106,13 +122,15 @@ class LogSoftplus(Elementwise):
 
 class InverseSoftplus(LogarithmicPole):
     def inside(self, x: Tensor) -> Tensor:
+        return branch(x > LINEAR_FROM, lambda x: x, self.curved, x)
+
+    def curved(self, x: Tensor) -> Tensor:
         # Around the root at log(2), the digits are in expm1(x) - 1 = 2 * expm1(x - log(2)).
         shifted = x > 0.45
         exp = expm1(torch.where(shifted, (x - LOG_2_HEAD) - LOG_2_TAIL, x))
         rounded = 1 + 2 * exp
         logarithm = torch.where(shifted, rounded, exp).log()
-        mended = torch.where(shifted, logarithm + (2 * exp - (rounded - 1)) / rounded, logarithm)
-        return torch.where(x > LINEAR_FROM, x, mended)
+        return torch.where(shifted, logarithm + (2 * exp - (rounded - 1)) / rounded, logarithm)
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad / -expm1(-x)
@@ -120,7 +138,7 @@ class InverseSoftplus(LogarithmicPole):
 
 @public
 def stable_softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    """``log(1 + exp(beta * input)) / beta``, with no threshold.
+    """``log(1 + exp(beta * input)) / beta``, exact in both tails.
 
     Written out, it overflows above and is 0 below. ``F.softplus`` switches to ``input`` at a
     threshold, which costs float64 six digits and makes the second derivative 0.
@@ -135,23 +153,27 @@ def stable_softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -
         input: Any real numbers.
         beta: The sharpness of the bend, any finite number but 0. As in torch, a negative one
             gives a smooth ``min(input, 0)``.
-        threshold: Accepted as in torch, and ignored.
+        threshold: Ignored from 10 up, where it only serves to avoid overflow. Below that it changes
+            the function: as in torch, the result is ``input`` where ``beta * input`` is above it.
 
     Edges:
         None. At -inf the value and the gradient are 0; at inf the value is inf, with slope 1.
     """
-    check.number("stable_softplus", "threshold", threshold)
+    threshold = check.number("stable_softplus", "threshold", threshold)
     beta = check.number("stable_softplus", "beta", beta)
-    if beta == 1:
-        return run(StableSoftplus(None, 0.0), input)
     if not 0 < abs(beta) < math.inf:
         raise ValueError(
             f"stable_softplus: beta must be finite and not 0, got {beta}. "
             "Pass a positive number, or use torch.relu for an infinitely sharp bend."
         )
-    fraction, exponent = math.frexp(beta)
-    head = math.ldexp(math.trunc(fraction * 2**12), exponent - 12)
-    return run(StableSoftplus(head, beta - head), input)
+    head, tail = None, 0.0
+    if beta != 1:
+        fraction, exponent = math.frexp(beta)
+        head = math.ldexp(math.trunc(fraction * 2**12), exponent - 12)
+        tail = beta - head
+    if threshold < _THRESHOLD_IGNORED_FROM:
+        return run(SoftplusWithThreshold(head=head, tail=tail, threshold=threshold), input)
+    return run(StableSoftplus(head=head, tail=tail), input)
 
 
 @public
@@ -195,4 +217,4 @@ def inverse_softplus(input: Tensor, *, fill: float | None = None) -> Tensor:
         At and below 0 the value is ``fill``, by default that at the smallest positive number of
         the input's dtype, and the gradient is 0.
     """
-    return run(InverseSoftplus(check.optional_number("inverse_softplus", "fill", fill)), input)
+    return run(InverseSoftplus(fill=check.optional_number("inverse_softplus", "fill", fill)), input)

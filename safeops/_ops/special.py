@@ -1,23 +1,19 @@
 """Logarithms of special functions: the normal distribution and the Bessel function I0."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import clamp_finite
-from .._engine.call import Call
+from .._engine import Call, Elementwise, public, run
+from .._engine.arithmetic import clamp_finite, detach_where
 from .._engine.compat import detach
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
 from .._numerics.elementary import (
     Series,
     branch,
     log1p,
     log1p_of_fraction,
+    magnitude,
     product_error,
     split_exp,
 )
@@ -55,16 +51,17 @@ bessel_excess = Series(lambda k: 1 / math.factorial(k + 2) ** 2, 17, 39)
 
 class StableLogNdtr(Elementwise):
     def value(self, call: Call, x: Tensor) -> Tensor:
-        size = x.abs()
+        size = magnitude(x)
         far = size > _NORMAL_TAIL_FROM[x.dtype]
-        t = size * ROOT_HALF
+        t = detach_where(size, far) * ROOT_HALF
         rounded = 0.5 * t.erfc()
         # erfc magnifies the rounding of t by about this much.
         steepness = t + (t * t + 4 / math.pi).sqrt()
         near = rounded - rounded * steepness * product_error(size, _ROOT_HALF_HEAD, _ROOT_HALF_TAIL)
         # Far out, the smaller of the two probabilities is `factor * exp(exponent)`.
-        factor = _mills_tail(1 / (x * x)) * (ROOT_2_OVER_PI / 2) / size
-        exponent = -0.5 * x * x
+        size = detach_where(size, ~far)
+        factor = _mills_tail(1 / (size * size)) * (ROOT_2_OVER_PI / 2) / size
+        exponent = -0.5 * size * size
         lower = torch.where(far, factor, near).log() + torch.where(far, exponent, 0)
         upper = log1p_of_fraction(-torch.where(far, factor * exponent.exp(), near))
         return torch.where(x < 0, lower, upper)
@@ -87,9 +84,10 @@ class StableLogNdtr(Elementwise):
 class LogI0(Elementwise):
     def value(self, call: Call, x: Tensor) -> Tensor:
         size = x.abs()
-        far, y = size > BESSEL_TAIL_FROM[x.dtype], 0.25 * x * x
+        far = size > BESSEL_TAIL_FROM[x.dtype]
+        y = detach_where(0.25 * x * x, far)
         logarithm = log1p(torch.where(far, clamp_finite(size) - 1, y + y * y * bessel_excess(y)))
-        inverse = 1 / size
+        inverse = 1 / detach_where(size, ~far)
         tail = size + (inverse * _log_bessel_tail(inverse) - LOG_ROOT_2_PI - 0.5 * logarithm)
         return torch.where(far, tail, logarithm)
 

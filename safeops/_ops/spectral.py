@@ -1,16 +1,14 @@
 """Functions of a symmetric matrix: its root, powers and logarithm, and a floor on its spectrum."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from .._engine.call import Call
-from .._engine.public import public
+from .._engine import Call, public
 from .._numerics import shape_checks
 from .._numerics.curves import AtLeast, Curve, Logarithm, Power, Spectrum
 from .._numerics.edges import log_of_smallest
-from .._numerics.matrices import run_on_matrices, symmetric_part
+from .._numerics.matrices import symmetric_part
+from .._numerics.matrix_operators import run_on_matrices
 from .._numerics.spectral import SpectralFunction
 
 
@@ -23,8 +21,8 @@ class SafeSqrtm(SpectralFunction):
     def curve(self) -> Curve:
         return Power(0.5, 0.0)
 
-    def outside(self, call: Call, x: Tensor, *statistics: Tensor) -> Tensor:
-        return _one_per_eigenvalue(Spectrum(*statistics).points < 0)
+    def outside_domain(self, call: Call, x: Tensor, spectrum: Spectrum) -> Tensor:
+        return _one_per_eigenvalue(spectrum.points < 0)
 
 
 class SafePowm(SpectralFunction):
@@ -34,9 +32,8 @@ class SafePowm(SpectralFunction):
     def curve(self) -> Curve:
         return Power(self.exponent, self.fill if self.exponent < 0 else 0.0)
 
-    def outside(self, call: Call, x: Tensor, *statistics: Tensor) -> Tensor:
-        spectrum = Spectrum(*statistics)
-        return _one_per_eigenvalue(spectrum.level if self.exponent < 0 else spectrum.points < 0)
+    def outside_domain(self, call: Call, x: Tensor, spectrum: Spectrum) -> Tensor:
+        return _one_per_eigenvalue(spectrum.past_edge if self.exponent < 0 else spectrum.points < 0)
 
 
 class SafeLogm(SpectralFunction):
@@ -45,20 +42,21 @@ class SafeLogm(SpectralFunction):
     def curve(self) -> Curve:
         return Logarithm(self.fill)
 
-    def outside(self, call: Call, x: Tensor, *statistics: Tensor) -> Tensor:
-        return _one_per_eigenvalue(Spectrum(*statistics).level)
+    def outside_domain(self, call: Call, x: Tensor, spectrum: Spectrum) -> Tensor:
+        return _one_per_eigenvalue(spectrum.past_edge)
 
 
 class ClampEigenvalues(SpectralFunction):
+    requires_symmetry = False
+
     min: float
 
     def curve(self) -> AtLeast:
         return AtLeast(self.min)
 
-    def value(self, call: Call, x: Tensor, *statistics: Tensor) -> Tensor:
-        spectrum = Spectrum(*statistics)
+    def value(self, call: Call, x: Tensor, spectrum: Spectrum) -> Tensor:
         untouched = (spectrum.points > self.curve().edge(spectrum.exponent)).all(-1, keepdim=True)
-        return torch.where(untouched, symmetric_part(x), super().value(call, x, *statistics))
+        return torch.where(untouched, symmetric_part(x), super().value(call, x, spectrum))
 
 
 @public
@@ -77,18 +75,20 @@ def safe_sqrtm(input: Tensor, *, rtol: float | None = None) -> Tensor:
             [0.2500, 0.0000]])
 
     Args:
-        input: Matrices of shape ``(..., n, n)``. Their symmetric part is read.
-        rtol: An eigenvalue of at most this share of the largest counts as 0. By default 16 eps,
-            float32's for the half types.
+        input: Symmetric matrices of shape ``(..., n, n)``. ``(A + A.mT) / 2`` is read.
+        rtol: An eigenvalue of at most this share of the largest counts as 0. By default only one
+            that rounding the input's elements could have made does.
+
+    Raises:
+        ValueError: If ``A - A.mT`` is above 2% of ``A`` by norm, or 1e-4 in float64.
 
     Edges:
         A negative eigenvalue counts as 0. At a singular matrix the derivatives are true along
         every path that keeps the rank, and 0 within the null space. A matrix that holds a NaN or
         inf gives NaN. A third derivative raises.
     """
-    name = "safe_sqrtm"
-    shape_checks.square(name, input)
-    return run_on_matrices(SafeSqrtm(shape_checks.rtol(name, rtol, input)), input)
+    shape_checks.square("safe_sqrtm", input)
+    return run_on_matrices(SafeSqrtm(**shape_checks.tolerance("safe_sqrtm", input, rtol)), input)
 
 
 @public
@@ -109,7 +109,7 @@ def safe_powm(
             [0.2500, 0.2500]])
 
     Args:
-        input: Matrices of shape ``(..., n, n)``. Their symmetric part is read.
+        input: Symmetric matrices of shape ``(..., n, n)``.
         exponent: A Python number other than 0.
         rtol: As in :func:`safe_sqrtm`.
         fill: What a negative power of an eigenvalue of 0 is. It must be finite.
@@ -125,8 +125,9 @@ def safe_powm(
             f"{name}: exponent must not be 0, got {exponent}. Use torch.eye for the identity, or "
             "input @ safe_powm(input, -1) for the projection on its range."
         )
-    rtol, fill = shape_checks.rtol(name, rtol, input), shape_checks.finite(name, "fill", fill)
-    return run_on_matrices(SafePowm(rtol, exponent, fill), input)
+    tolerance = shape_checks.tolerance(name, input, rtol)
+    op = SafePowm(**tolerance, exponent=exponent, fill=shape_checks.finite(name, "fill", fill))
+    return run_on_matrices(op, input)
 
 
 @public
@@ -146,7 +147,7 @@ def safe_logm(input: Tensor, *, rtol: float | None = None, fill: float | None = 
             [  0.0000,   0.6931]])
 
     Args:
-        input: Matrices of shape ``(..., n, n)``. Their symmetric part is read.
+        input: Symmetric matrices of shape ``(..., n, n)``.
         rtol: As in :func:`safe_sqrtm`.
         fill: The logarithm of an eigenvalue of 0. It must be finite. By default, that of the
             smallest positive number of the dtype: -103.28 in float32.
@@ -156,10 +157,10 @@ def safe_logm(input: Tensor, *, rtol: float | None = None, fill: float | None = 
     """
     name = "safe_logm"
     shape_checks.square(name, input)
-    if fill is None:
-        fill = log_of_smallest(shape_checks.float_dtype(input))
-    rtol, fill = shape_checks.rtol(name, rtol, input), shape_checks.finite(name, "fill", fill)
-    return run_on_matrices(SafeLogm(rtol, fill), input)
+    tolerance = shape_checks.tolerance(name, input, rtol)
+    fill = log_of_smallest(tolerance["precision"]) if fill is None else fill
+    op = SafeLogm(**tolerance, fill=shape_checks.finite(name, "fill", fill))
+    return run_on_matrices(op, input)
 
 
 @public
@@ -178,15 +179,16 @@ def clamp_eigenvalues(input: Tensor, min: float = 0.0) -> Tensor:
             [0.5000, 0.0000]])
 
     Args:
-        input: Matrices of shape ``(..., n, n)``. Their symmetric part is read.
+        input: Any matrices of shape ``(..., n, n)``. Their symmetric part is read.
         min: The lowest eigenvalue of the result, up to the rounding of its elements.
 
     Edges:
         A symmetric matrix whose eigenvalues are above ``min`` comes back bit for bit. One that is
-        on ``min``, or below it by at most 16 eps of the largest, has slope 1, and a lower one 0. A
+        on ``min``, or below it by no more than rounding explains, has slope 1, and a lower one 0. A
         matrix that holds a NaN or inf gives NaN. A third derivative raises.
     """
     name = "clamp_eigenvalues"
     shape_checks.square(name, input)
     lowest = shape_checks.finite(name, "min", min)
-    return run_on_matrices(ClampEigenvalues(shape_checks.default_rtol(input), lowest), input)
+    op = ClampEigenvalues(**shape_checks.tolerance(name, input, rtol=None), min=lowest)
+    return run_on_matrices(op, input)

@@ -1,35 +1,34 @@
 """Masked sums and means."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
-from .._engine.entry import run_masked
-from .._engine.public import public
+from .._engine import Call, check, public, run_masked
 from .._numerics.aggregate import Aggregate
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class MaskedSum(Aggregate):
-    counterpart: ClassVar[str | None] = "sum.dim_IntList"
+    autocast_like: ClassVar[str | None] = "sum.dim_IntList"
 
-    def term(self, weight: Tensor, x: Tensor) -> Tensor:
+    reduction: str = "sum"
+
+    def term(self, call: Call, weight: Tensor, x: Tensor) -> Tensor:
         return weight * x
 
-    def term_gradient(self, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
+    def term_gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         return grad
 
 
 class MaskedMean(MaskedSum):
-    counterpart = None
+    """`Aggregate` divides by the total weight, and the engine gives `fill` where that is 0."""
 
+    autocast_like = None
+
+    reduction: str = "mean"
     fill: float
 
 
@@ -64,7 +63,7 @@ def masked_sum(
         A masked-out element, even NaN or inf, has no effect and gets gradient 0. The sum of
         nothing is 0.
     """
-    return run_masked(MaskedSum(False), input, mask, dim, keepdim, weights=True)
+    return run_masked(MaskedSum(), input, mask, dim, keepdim, weights=True)
 
 
 @public
@@ -101,7 +100,7 @@ def masked_mean(
     Edges:
         A masked-out element, even NaN or inf, has no effect and gets gradient 0.
     """
-    op = MaskedMean(True, check.number("masked_mean", "fill", fill))
+    op = MaskedMean(fill=check.number("masked_mean", "fill", fill))
     return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
 
 
@@ -134,5 +133,5 @@ def safe_mean(
     Edges:
         An infinite element gives an infinite mean, and the gradient stays ``1 / n``.
     """
-    op = SafeMean(True, check.number("safe_mean", "fill", fill))
+    op = SafeMean(fill=check.number("safe_mean", "fill", fill))
     return run_masked(op, check.converted("safe_mean", input, dtype), None, dim, keepdim)

@@ -1,29 +1,25 @@
 """Trigonometric functions and their inverses."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from .._engine.arithmetic import clamp_finite, is_infinite
-from .._engine.call import Call
+from .._engine import Call, Elementwise, public, run
+from .._engine.arithmetic import clamp_finite, detach_where, differentiated_as, is_infinite
 from .._engine.compat import detach
-from .._engine.definition import Elementwise
-from .._engine.entry import run
-from .._engine.public import public
 from .._numerics.edges import Bounded, margin_to_one
 from .._numerics.elementary import Series, branch, keep_subnormals
 
-# The slope of sinc over x, as a function of x**2, for |x| <= 1/2.
+# sinc, and its slope over x, as functions of x**2, for |x| <= 1/2.
+_sinc = Series(lambda k: (-(math.pi**2)) ** k / math.factorial(2 * k + 1), 7, 12)
 sinc_slope = Series(
     lambda k: (-(math.pi**2)) ** (k + 1) * (2 * k + 2) / math.factorial(2 * k + 3), 6, 11
 )
 
 
 class SafeAsin(Bounded):
-    counterpart = "asin"
+    autocast_like = "asin"
     margin = staticmethod(margin_to_one)
 
     def value(self, call: Call, x: Tensor) -> Tensor:
@@ -34,7 +30,7 @@ class SafeAsin(Bounded):
 
 
 class SafeAcos(SafeAsin):
-    counterpart = "acos"
+    autocast_like = "acos"
 
     def value(self, call: Call, x: Tensor) -> Tensor:
         return x.clamp(-1, 1).acos()
@@ -52,9 +48,13 @@ def _within_half_turn(x: Tensor) -> tuple[Tensor, Tensor]:
 
 class StableSinc(Elementwise):
     def value(self, call: Call, x: Tensor) -> Tensor:
-        bounded = clamp_finite(x)
+        bounded = detach_where(clamp_finite(x), x.abs() < 0.5)
         angle, sign = _within_half_turn(bounded)
-        return torch.where(x.abs() < 1e-10, 1, sign * angle.sin() / (bounded * math.pi))
+        value = torch.where(x.abs() < 1e-10, 1, sign * angle.sin() / (bounded * math.pi))
+        # Near 0 the terms of the quotient's derivative cancel.
+        return differentiated_as(
+            value, lambda: branch(x.abs() < 0.5, lambda x: _sinc(x * x), lambda _: value, x)
+        )
 
     def gradient(self, call: Call, wrt: int, grad: Tensor, x: Tensor) -> Tensor:
         def near_zero(x: Tensor, grad: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class StableSinc(Elementwise):
 
         return branch(x.abs() < 0.5, near_zero, away, x, grad)
 
-    def flat(self, call: Call, wrt: int, x: Tensor) -> Tensor:
+    def zero_gradient_where(self, call: Call, wrt: int, x: Tensor) -> Tensor:
         return is_infinite(x)
 
 

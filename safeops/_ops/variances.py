@@ -1,131 +1,112 @@
 """Variance, standard deviation and standardisation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._engine import check
-from .._engine.call import Call
-from .._engine.dtypes import cast, has_headroom, widen
-from .._engine.entry import run_masked
-from .._engine.public import public
-from .._numerics.deviations import Deviations
+from .._engine import Call, cast, check, public, run_masked
+from .._engine.arithmetic import clamp_finite, one_if_zero
+from .._numerics.deviations import Deviations, Moments
 from .._numerics.product import product
-from .._numerics.rows import RowOperator, rows_of
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from .._numerics.rows import Masked, RowOperator, rows_of
 
 
-class SpreadOperator(RowOperator):
-    """Its statistics are the rows' `Moments`."""
-
+class VarianceOperator(RowOperator[Moments]):
     correction: float
 
-    def deviations(self, call: Call, x: Tensor, mask: Any, *statistics: Tensor) -> Deviations:
-        return Deviations(rows_of(call, mask), x, self.correction, statistics)
+    def deviations(self, call: Call, x: Masked, moments: Moments | None = None) -> Deviations:
+        return Deviations(rows_of(call, x.mask), x.input, self.correction, moments)
 
-    def statistics(self, call: Call, x: Tensor, mask: Any) -> tuple[Tensor, ...]:
-        return self.deviations(call, x, mask).statistics()
+    def statistics(self, call: Call, x: Masked) -> Moments:
+        return self.deviations(call, x).moments
 
-    def flat(self, call: Call, wrt: int, *operands: Any) -> Tensor:
-        deviations = self.deviations(call, *operands)
+    def zero_gradient_where(self, call: Call, wrt: int, x: Masked, moments: Moments) -> Tensor:
+        deviations = self.deviations(call, x, moments)
         rows = deviations.rows
-        return rows.or_dropped(rows.spread(self.has_no_slope(deviations)))
+        return rows.or_masked_out(rows.broadcast(self.has_zero_gradient(deviations)))
 
-    def has_no_slope(self, deviations: Deviations) -> Tensor:
+    def pole(self, call: Call, x: Masked, moments: Moments) -> Tensor:
+        return self.deviations(call, x, moments).is_undefined()
+
+    def has_zero_gradient(self, deviations: Deviations) -> Tensor:
         return deviations.is_degenerate()
 
 
-class MaskedVar(SpreadOperator):
+class MaskedVar(VarianceOperator):
     fill: float
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        deviations = self.deviations(call, *operands)
-        return deviations.unscaled(deviations.moments.squares / deviations.divisor(), power=2)
+    def value(self, call: Call, x: Masked, moments: Moments) -> Tensor:
+        deviations = self.deviations(call, x, moments)
+        return deviations.unscaled(moments.squares / deviations.divisor(), power=2)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        deviations = self.deviations(call, *operands)
-        rows, moments = deviations.rows, deviations.moments
-        slope = deviations.weigh(deviations.values(), moments.heaviest)
-        slope = slope * rows.spread(2 / deviations.divisor())
-        over = () if moments.scale is None else (rows.spread(moments.scale),)
-        return product(rows.keep(rows.spread(grad)), slope, over=over)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, moments: Moments) -> Tensor:
+        deviations = self.deviations(call, x, moments)
+        rows = deviations.rows
+        slope = deviations.weigh(deviations.values(), moments.max_weight)
+        slope = slope * rows.broadcast(2 / deviations.divisor())
+        over = () if moments.scale is None else (rows.broadcast(moments.scale),)
+        return product(call, rows.keep(rows.broadcast(grad)), slope, over=over)
 
-    def pole(self, call: Call, *operands: Any) -> Tensor:
-        return self.deviations(call, *operands).is_undefined()
-
-    def has_no_slope(self, deviations: Deviations) -> Tensor:
+    def has_zero_gradient(self, deviations: Deviations) -> Tensor:
         # Constant data is no edge here: its second derivative isn't 0.
         return deviations.is_undefined()
 
 
-class MaskedStd(SpreadOperator):
+class MaskedStd(VarianceOperator):
     fill: float
 
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        deviations = self.deviations(call, *operands)
-        std = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std())
-        return deviations.unscaled(std, power=1)
+    def value(self, call: Call, x: Masked, moments: Moments) -> Tensor:
+        return self.deviations(call, x, moments).std()
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        deviations = self.deviations(call, *operands)
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, moments: Moments) -> Tensor:
+        deviations = self.deviations(call, x, moments)
         rows = deviations.rows
-        slope = deviations.weigh(deviations.values(), deviations.moments.heaviest)
-        slope = slope * rows.spread((deviations.divisor() * deviations.nonzero_std()).reciprocal())
-        return rows.keep(rows.spread(grad)) * cast(slope, grad.dtype)
-
-    def pole(self, call: Call, *operands: Any) -> Tensor:
-        return self.deviations(call, *operands).is_undefined()
+        slope = deviations.weigh(deviations.values(), moments.max_weight)
+        divisor = deviations.divisor() * deviations.nonzero_std()
+        slope = slope * rows.broadcast(divisor.reciprocal())
+        return rows.keep(rows.broadcast(grad)) * cast(slope, grad.dtype)
 
 
-class MaskedStandardize(SpreadOperator):
+class MaskedStandardize(VarianceOperator):
     reduces = False
 
     min_std: float | None
 
-    def is_floored(self, deviations: Deviations) -> Tensor:
-        """Which rows are divided by `min_std`."""
-        assert self.min_std is not None
-        std = torch.where(deviations.is_degenerate(), 0, deviations.nonzero_std())
-        return deviations.unscaled(std, power=1) < self.min_std
-
-    def value(self, call: Call, *operands: Any) -> Tensor:
-        deviations = self.deviations(call, *operands)
-        std, scale = deviations.nonzero_std(), deviations.moments.scale
+    def value(self, call: Call, x: Masked, moments: Moments) -> Tensor:
+        deviations = self.deviations(call, x, moments)
+        std, scale = deviations.nonzero_std(), moments.scale
         if self.min_std is not None:
             floor = (torch.ones_like(std) if scale is None else scale) * self.min_std
-            std = torch.where(self.is_floored(deviations) & (floor > 0), floor, std)
-        inverse = torch.where(deviations.is_degenerate(), 0, std.reciprocal())
+            std = torch.where((deviations.std() < self.min_std) & (floor > 0), floor, std)
+        inverse = torch.where(self.has_zero_gradient(deviations), 0, clamp_finite(std.reciprocal()))
         return deviations.rows.keep(deviations.values() * inverse)
 
-    def gradient(self, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
-        deviations = self.deviations(call, *operands)
-        rows, moments = deviations.rows, deviations.moments
+    def gradient(self, call: Call, wrt: int, grad: Tensor, x: Masked, moments: Moments) -> Tensor:
+        deviations = self.deviations(call, x, moments)
+        rows = deviations.rows
         grad = rows.keep(grad)
-        unit = None if has_headroom(grad) else rows.gradient_unit(grad)
-        grad = widen(grad) if unit is None else grad / unit
+        unit = None if call.can_widen else rows.gradient_scale(grad)
+        grad = call.widen(grad) if unit is None else grad / unit
 
         inverse, values = deviations.nonzero_std().reciprocal(), deviations.values()
-        through_mean = rows.sum(grad) / torch.where(moments.weight == 0, 1, moments.weight)
+        through_mean = rows.sum(grad) / one_if_zero(moments.weight)
         through_std = rows.sum(grad * rows.keep(values)) * inverse / deviations.divisor()
         shared = through_mean + values * (through_std * inverse)
-        result = (grad - deviations.weigh(shared, moments.heaviest)) * inverse
+        result = (grad - deviations.weigh(shared, moments.max_weight)) * inverse
         result = result if moments.scale is None else result * moments.scale
         if self.min_std is not None:
-            centred = grad - deviations.weigh(through_mean, moments.heaviest)
-            result = torch.where(self.is_floored(deviations), centred / self.min_std, result)
+            centred = grad - deviations.weigh(through_mean, moments.max_weight)
+            result = torch.where(deviations.std() < self.min_std, centred / self.min_std, result)
         return result if unit is None else result * unit
 
-    def has_no_slope(self, deviations: Deviations) -> Tensor:
+    def has_zero_gradient(self, deviations: Deviations) -> Tensor:
         return deviations.is_degenerate() if self.min_std is None else deviations.is_undefined()
 
-    def outside(self, call: Call, *operands: Any) -> Tensor:
-        return self.has_no_slope(self.deviations(call, *operands))
+    def outside_domain(self, call: Call, x: Masked, moments: Moments) -> Tensor:
+        return self.has_zero_gradient(self.deviations(call, x, moments))
 
 
 class SafeVar(MaskedVar):
@@ -136,10 +117,10 @@ class SafeStd(MaskedStd):
     pass
 
 
-def spread_options(function: str, correction: float | None, fill: float) -> tuple[float, float]:
+def variance_options(function: str, correction: float | None, fill: float) -> dict[str, Any]:
     # torch reads None as its default.
-    correction = 1.0 if correction is None else correction
-    return _checked(function, correction), check.number(function, "fill", fill)
+    correction = _checked(function, 1.0 if correction is None else correction)
+    return {"correction": correction, "fill": check.number(function, "fill", fill)}
 
 
 def _either(function: str, correction: float | None, unbiased: bool | None) -> float | None:
@@ -192,7 +173,7 @@ def masked_var(
         Constant data gives exactly 0, with gradient 0. Masked-out elements and filled rows get
         gradient 0.
     """
-    op = MaskedVar(*spread_options("masked_var", correction, fill))
+    op = MaskedVar(**variance_options("masked_var", correction, fill))
     return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
 
 
@@ -231,7 +212,7 @@ def masked_std(
         Constant data gives exactly 0, with gradient 0. Masked-out elements and filled rows get
         gradient 0.
     """
-    op = MaskedStd(*spread_options("masked_std", correction, fill))
+    op = MaskedStd(**variance_options("masked_std", correction, fill))
     return run_masked(op, input, mask, dim, keepdim, weights=True, group=group)
 
 
@@ -270,7 +251,7 @@ def masked_standardize(
         variance's denominator is 0 or negative. With ``min_std``, constant data is no edge.
     """
     min_std = check.optional_number("masked_standardize", "min_std", min_std, above=0)
-    op = MaskedStandardize(_checked("masked_standardize", correction), min_std)
+    op = MaskedStandardize(correction=_checked("masked_standardize", correction), min_std=min_std)
     return run_masked(op, input, mask, dim, weights=True, group=group)
 
 
@@ -306,7 +287,7 @@ def safe_var(
         Constant data gives exactly 0. It and a filled result have gradient 0.
     """
     correction = _either("safe_var", correction, unbiased)
-    op = SafeVar(*spread_options("safe_var", correction, fill))
+    op = SafeVar(**variance_options("safe_var", correction, fill))
     return run_masked(op, input, None, dim, keepdim)
 
 
@@ -343,5 +324,5 @@ def safe_std(
         Constant data gives exactly 0. It and a filled result have gradient 0.
     """
     correction = _either("safe_std", correction, unbiased)
-    op = SafeStd(*spread_options("safe_std", correction, fill))
+    op = SafeStd(**variance_options("safe_std", correction, fill))
     return run_masked(op, input, None, dim, keepdim)

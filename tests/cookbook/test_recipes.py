@@ -33,6 +33,7 @@ EXPECTED = {
         "nearest_rotation, acos": NAN,
         "nearest_rotation, rotation_angle": below(1e-5),
     },
+    "fid": {"eigh": NAN, "safe_sqrtm, before training": above(3), "safe_sqrtm": below(1.5)},
     "gaussian_process": {
         "cholesky": NAN,
         "safe_cholesky, before training": above(0.2),

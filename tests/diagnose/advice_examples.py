@@ -1,15 +1,17 @@
-"""A failing step for every entry of the advice.
+"""A failing step for every rule of the advice.
 
-An entry that has a fix of its own is tried with that. For the others, a second step follows the
-entry's words.
+A rule that has a fix of its own is tried with that. For the others, a second step follows the
+rule's words.
 """
 
 import math
+from functools import partial
 
+import numpy as np
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from torch import nn, tensor
+from torch import Tensor, nn, tensor
 
 import safeops as so
 
@@ -58,6 +60,7 @@ WITH_A_FIX = {
     "logdiffexp": on(lambda x: (x.exp() - (x - 1).exp()).log(), 100.0),
     "log of exps": on(lambda x: (x.exp() + (2 * x).exp()).log(), -120.0),
     "log of a sum": on(lambda x: x.exp().sum(1).log(), [100.0, 99.0], [0.0, 1.0]),
+    "log of a masked sum": on(lambda x: (x.exp() * KEEP[0]).sum().log(), -200.0, 0.0),
     "softplus": on(lambda x: x.exp().log1p(), 100.0),
     "inverse softplus": on(lambda x: (x.exp() - 1).log(), 100.0),
     "log_softplus": on(lambda x: F.softplus(x).log(), -200.0),
@@ -78,36 +81,36 @@ WITH_A_FIX = {
     "softmax with a mask": on(softmax_with_a_mask, [1.0, 2.0], [3.0, 4.0]),
     "sigmoid of -x": on(lambda x: 1 / (1 + x.exp()), 100.0, 0.0),
     "sigmoid": on(lambda x: x.exp() / (1 + x.exp()), 100.0, 0.0),
-    "gated": on(lambda x: x / (1 + (-x).exp()), -100.0, 1.0),
     "tanh": on(lambda x: x.sinh() / x.cosh(), 100.0, 1.0),
     "sinc": on(lambda t: t.sin() / t * (t + 2), 0.0, 1.0),
-    "scaled sinc": on(lambda t: (3 * t).sin() / t, 0.0, 1.0),
-    "divided sinc": on(lambda t: (t / 2).sin() / t, 0.0, 1.0),
+    **{
+        f"{f.__name__} over its argument": on(lambda t, f=f: f(t / 2) / t, 0.0, 1.0)
+        for f in (torch.tanh, torch.atanh, torch.atan, torch.asin, torch.sinh, torch.asinh)
+    },
     "versine": on(lambda t: (1 - t.cos()) / (t * t), 0.0, 1.0),
     "exprel": on(lambda x: x.expm1() / x, 0.0, 1.0),
     "decay": on(lambda x: (1 - (-x).exp()) / x, 0.0, 1.0),
-    "scaled exprel": on(lambda x: (x * 0.1).expm1() / x, 0.0, 1.0),
+    "over exprel": on(lambda x: x / (x * 0.1).expm1(), 0.0, 1.0),
+    "over decay": on(lambda x: 0.1 * x / (1 - (-x / 10).exp()), 0.0, 1.0),
     "Box-Cox": on(lambda a: (tensor([2.0, 3.0]) ** a - 1) / a, 0.0, 0.5),
     "angle of vectors": on(
         lambda a: F.cosine_similarity(a, tensor([[1.0, 0.0]])).acos(), [1.0, 1e-4]
     ),
     "cosine": on(lambda a: (a * (b := a + 1)).sum() / (a.norm() * b.norm()), 0.0, 0.0),
     "unit vector": on(lambda x: x / x.norm(dim=1)[:, None], [0.0, 0.0], [3.0, 4.0]),
-    "unit vector by hand": on(lambda x: x * (x * x).sum().rsqrt(), 3e-30, 4e-30),
     "standardize": on(lambda x: ((x - x.mean()) / x.std())[0], 2.0, 2.0),
     "weighted mean": on(lambda x: (x * KEEP).sum(1) / KEEP.sum(1), [1.0, 2.0], [3.0, 4.0]),
     "deviation by moments": on(
         lambda x: ((x**2).mean() - x.mean() ** 2).sqrt(), 10000.1, 10000.2, 10000.4
     ),
     "length": on(lambda x: x.square().sum(1).sqrt(), [0.0, 0.0], [3.0, 4.0]),
-    "length out of range": on(lambda x: x.square().sum().sqrt(), 3e20, 4e20),
     "rms": on(lambda x: x.square().mean().sqrt(), 300.0, 400.0, dtype=HALF),
     "two sides": on(lambda x: (x**2 + (2 * x) ** 2).sqrt(), 0.0, 1.0),
     "focal weight": on(lambda x: (1 - x.sigmoid()) ** 0.5, 30.0, 0.0),
     "normalize": on(F.normalize, [0.0, 0.0], dtype=HALF),
     "x log y": on(lambda p: p * p.log(), 0.0, 0.5),
     "SVD projection": on(projection, [1.0, 0.0], [0.0, 1.0]),
-    "Bose factor": on(lambda x: 2 / x.expm1(), 100.0, 1.0),
+    "over expm1": on(lambda x: 2 / x.expm1(), 100.0, 1.0),
     "log space": on(lambda x: (0.5 * x.exp().prod(1)).mean().log(), [-60.0, -70.0], [-65.0, -66.0]),
     "sqrt": on(torch.sqrt, 0.0, 4.0),
     "asin": on(torch.asin, 1.0, 0.5),
@@ -139,8 +142,9 @@ WITH_A_FIX = {
     "std": on(torch.std, 1.0),
     "limit": on(lambda x: x * (snr := tensor([9.0, 0.0])).clamp(max=5).div(snr), 1.0, 2.0),
     "float32": on(lambda x: (x * x * 1e-3).float(), 300.0, dtype=HALF),
-    "float64": on(lambda x: 1 / ((x + 1e-3) - x), 1e5),
-    "overflow": on(lambda x: x**20 / 1e30, 100.0),
+    "float32 throughout": on(lambda x: F.linear(x, x[None]).float() * 1e-3, 300.0, dtype=HALF),
+    "pairwise_distance": on(lambda x: F.pairwise_distance(x, -x), [3e20, 4e20]),
+    "cosine_similarity": on(lambda x: F.cosine_similarity(x, x + 1), [0.0, 0.0], dtype=HALF),
 }
 
 
@@ -153,15 +157,9 @@ def squashed(action):
     )
 
 
-def overlap_of_squares(side):
-    other = side - 1
-    common = side.minimum(other).square()
-    return common / (side * side + other * other - common)
-
-
 def rotated(v):
     angle = v.norm()
-    return v / angle * angle.sin()
+    return torch.linalg.cross(v / angle, torch.ones(3)) * angle.sin()
 
 
 def attention(**options):
@@ -229,6 +227,42 @@ def sgd(lr):
     return lambda parameters: torch.optim.SGD(parameters, lr)
 
 
+def by_hand(subtract):
+    class Normalised(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                subtract(p, p.grad, p.grad.abs(), value=-0.1)
+
+    return lambda parameters: Normalised(parameters, {})
+
+
+def safe_addcdiv_(p, numerator, divisor, value):
+    p.add_(so.safe_div(numerator, divisor), alpha=value)
+
+
+def looped(function):
+    def run(w):
+        h = w
+        for _ in range(150):
+            h = function(h, w)
+        return h
+
+    return on(run, 1.1)
+
+
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with np.errstate(invalid="ignore"):
+            return torch.from_numpy(np.sqrt(x.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad  # only its forward pass is of interest
+
+
+COUNTS, DEPTHS, RAIN = tensor([[0.0, 1, 7], [0, 0.5, 2.5], [-999, 1.5, 2.5]]).unbind()
 HOLED, HUGE = tensor([1.0, nan]), tensor([[1e16], [3e16]])
 LOWEST = torch.finfo(torch.float32).min
 IN_WORDS = {
@@ -242,7 +276,7 @@ IN_WORDS = {
         on(lambda x: D.Categorical(x.exp(), validate_args=True).entropy(), -200.0, -201.0),
         on(lambda x: D.Categorical(logits=x, validate_args=True).entropy(), -200.0, -201.0),
     ),
-    "distribution in log space": (
+    "parameter underflows": (
         on(lambda x: D.Normal(0, x.exp(), validate_args=True).entropy(), -200.0),
         on(lambda x: D.Normal(0, x.clamp(min=-20).exp(), validate_args=True).entropy(), -200.0),
     ),
@@ -252,7 +286,14 @@ IN_WORDS = {
     ),
     "rotation vector": (
         on(rotated, 0.0, 0.0, 0.0),
-        on(lambda v: v * so.stable_sinc(so.safe_norm(v) / math.pi), 0.0, 0.0, 0.0),
+        on(
+            lambda v: (
+                torch.linalg.cross(v, torch.ones(3)) * so.stable_sinc(so.safe_norm(v) / math.pi)
+            ),
+            0.0,
+            0.0,
+            0.0,
+        ),
     ),
     "normal tail": (
         on(lambda mean: D.Normal(mean, 1.0).cdf(tensor(0.0)).log(), 8.0),
@@ -289,8 +330,71 @@ IN_WORDS = {
         on(lambda x: torch.div(*apart(x)), 0.0, 0.0),
         on(lambda x: so.safe_div(*apart(x), fill=1.0), 0.0, 0.0),
     ),
-    "pole of a quotient": (on(torch.rsqrt, 0.0), on(lambda x: so.safe_rsqrt(x, fill=0.0), 0.0)),
-    "pole of a logarithm": (on(torch.log, 0.0), on(lambda x: so.safe_log(x, fill=-20.0), 0.0)),
+    **{
+        f"pole of {op}": (on(failing, edge), on(mended, edge))
+        for op, edge, failing, mended in [
+            ("div", 0.0, lambda x: (x + 1) / x, lambda x: so.safe_div(x + 1, x)),
+            ("pow", 0.0, lambda x: x**-2, lambda x: so.safe_pow(x, -2)),
+            ("log1p", -1.0, torch.log1p, partial(so.safe_log1p, fill=-20.0)),
+            *(
+                (op, 0.0, getattr(torch, op), partial(getattr(so, f"safe_{op}"), fill=-20.0))
+                for op in ("reciprocal", "rsqrt", "log", "log2", "log10")
+            ),
+        ]
+    },
+    "counts": (on(lambda w: w - COUNTS.log(), 1.0), on(lambda w: w - COUNTS.log1p(), 1.0)),
+    "floor of a feature": (
+        on(lambda w: F.linear(DEPTHS.log(), w), [1.0, 1.0, 1.0]),
+        on(lambda w: F.linear(DEPTHS.clamp(min=0.5).log(), w), [1.0, 1.0, 1.0]),
+    ),
+    "hole": (
+        on(lambda w: w - 10 / DEPTHS, 1.0),
+        on(lambda w: so.masked_mean(w - 10 / DEPTHS.where(DEPTHS != 0, 1), DEPTHS != 0), 1.0),
+    ),
+    "placeholder in a feature": (
+        on(lambda w: F.linear(RAIN.sqrt(), w), [1.0, 1.0, 1.0]),
+        on(lambda w: F.linear(RAIN.where(RAIN != -999, 2).sqrt(), w), [1.0, 1.0, 1.0]),
+    ),
+    "wrong data": (
+        on(lambda w: w - (DEPTHS - 0.7).log(), 1.0),
+        on(lambda w: w - (DEPTHS + 0.7).log(), 1.0),
+    ),
+    "divisor of an update": (update(by_hand(Tensor.addcdiv_)), update(by_hand(safe_addcdiv_))),
+    "unseen kernel": (on(Root.apply, -1.0), on(so.safe_sqrt, -1.0)),
+    "learned scale": (
+        on(lambda s: DEPTHS * s.exp(), 100.0),
+        on(lambda s: DEPTHS * (5 * torch.tanh(s / 5)).exp(), 100.0),
+    ),
+    "float64": (
+        on(lambda x: 1 / ((x + 1e-3) - x), 1e5),
+        on(lambda x: 1 / ((x.double() + 1e-3) - x), 1e5),
+    ),
+    "overflow": (on(lambda x: x**20 / 1e30, 100.0), on(lambda x: (x / 10**1.5) ** 20, 100.0)),
+    "late mask": (
+        on(lambda w: (HOLED - w).square().where(HOLED.isfinite(), 0), 1.0),
+        on(lambda w: (HOLED.nan_to_num() - w).square().where(HOLED.isfinite(), 0), 1.0),
+    ),
+    "missing target": (
+        on(lambda w: HOLED - w, 1.0),
+        on(lambda w: so.masked_mean(HOLED.nan_to_num(0, 0, 0) - w, HOLED.isfinite()), 1.0),
+    ),
+    "growing factor": (looped(lambda h, w: h * (2 * w)), looped(lambda h, w: h * w.sigmoid())),
+    "unstable steps": (
+        looped(lambda h, w: h - 0.5 * F.linear(h, 9 * w[None])),
+        looped(lambda h, w: h - 0.05 * F.linear(h, 9 * w[None])),
+    ),
+    "growing state": (
+        looped(lambda h, w: h + F.linear(h, w[None])),
+        looped(lambda h, w: h + F.linear(h, w[None]).tanh()),
+    ),
+    "unstable iteration": (
+        looped(lambda h, w: F.linear(h, 2 * torch.eye(1))),
+        looped(lambda h, w: F.linear(h, torch.eye(1))),
+    ),
+    "gradient through a loop": (
+        looped(lambda h, w: (50 * h + w).sin()),
+        looped(lambda h, w: (50 * h.detach() + w).sin()),
+    ),
     "absorbed pole": (
         on(lambda x: x.log().clamp(min=-100), 0.0),
         on(lambda x: x.clamp(min=1e-30).log(), 0.0),
@@ -353,10 +457,6 @@ IN_WORDS = {
         on(lambda x: (x + BAN).log_softmax(1).gather(1, TOKENS[:, None])[:, 0] * KEEP[0], *LOGITS),
         on(lambda x: so.token_log_probs(x + BAN, TOKENS, mask=KEEP[0]), *LOGITS),
     ),
-    "intersection over union": (
-        on(overlap_of_squares, 300.0, dtype=HALF),
-        on(lambda x: so.box_iou_loss(b := torch.cat([0 * x, 0 * x, x, x]), b), 300.0, dtype=HALF),
-    ),
     "distances by products": (
         on(
             lambda x: ((n := (x * x).sum(1))[:, None] + n - 2 * x @ x.T).sqrt(),
@@ -408,7 +508,10 @@ IN_WORDS = {
         banned(lambda x: so.cross_entropy(x, tensor(1))),
         banned(lambda x: so.cross_entropy(x, tensor(1), mask=tensor(False))),
     ),
-    "data": (on(lambda w: HOLED * w, 1.0), on(lambda w: HOLED.nan_to_num() * w, 1.0)),
+    "missing feature": (
+        on(lambda w: F.linear(HOLED, w), [1.0, 1.0]),
+        on(lambda w: F.linear(HOLED.nan_to_num(), w), [1.0, 1.0]),
+    ),
     "parameter": (holding("weight", nan), holding("weight", 1.0)),
     "buffer": (holding("running_var", nan), holding("running_var", 1.0)),
     "old gradient": (update(sgd(0.1), prepare=spoil_gradient), update(sgd(0.1))),
@@ -421,5 +524,5 @@ IN_WORDS = {
     "narrow optimizer": (update(torch.optim.Adam, HALF), update(torch.optim.Adam)),
     "zero epsilon": (update(lambda x: torch.optim.Adam(x, eps=0.0)), update(torch.optim.Adam)),
     "update": (update(sgd(1e30), slope=1e10), update(sgd(1e-11), slope=1e10)),
-    "divergence": (update(sgd(1e3), steps=10), update(sgd(0.1), steps=10)),
+    "learning rate": (update(sgd(1e3), steps=10), update(sgd(0.1), steps=10)),
 }

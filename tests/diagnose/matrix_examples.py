@@ -75,7 +75,7 @@ WITH_A_FIX = {
 IN_WORDS = {
     "matrix function": (
         at(IDENTITY, recomposed(lambda w: (w + 1e-6).sqrt())),
-        at(IDENTITY, so.safe_sqrtm),
+        at(IDENTITY, lambda m: so.matrix_function(m, lambda w: (w + 1e-6).sqrt())),
     ),
     "function of eigenvalues": (
         at(torch.diag(torch.tensor([0.0, 1])), recomposed(lambda w: (2 * w).sqrt())),

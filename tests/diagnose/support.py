@@ -3,7 +3,10 @@
 import inspect
 import math
 
+import pytest
 import torch
+
+import safeops as so
 
 inf, nan = math.inf, math.nan
 
@@ -24,6 +27,22 @@ def assert_blames(report, op, phase, code=None):
     assert not report.ok
     assert (report.op, report.phase) == (op, phase), report
     assert (report.file, report.line) == marked_line(code or inspect.currentframe().f_back.f_code)
+
+
+def train_with(trained, loss, steps=5):
+    """SGD on a model or some tensors, unless it is given an optimizer. `loss` takes the step."""
+    if not isinstance(optimizer := trained, torch.optim.Optimizer):
+        optimizer = torch.optim.SGD(trained if isinstance(trained, list) else trained.parameters())
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss(step).backward()
+        optimizer.step()
+
+
+def report_of(loop, trace_from=None, **options):
+    with pytest.raises(so.NonFiniteError) as caught, so.detect(trace_from, **options):
+        loop()
+    return caught.value.report
 
 
 def report_text(explain):

@@ -1,4 +1,4 @@
-"""Every entry of the advice is chosen for its example, names what exists, and mends the step."""
+"""Every rule of the advice is chosen for its example, names what exists, and mends the step."""
 
 import functools
 import inspect
@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._diagnose.advice import ADVICE, FOR_ANY_BRANCH
-from safeops._diagnose.dry_run import dry_run
-from safeops._diagnose.kinds import CAUSES
-from safeops._diagnose.verify import verified_report
+from safeops._diagnose.rerun.dry_run import dry_run
+from safeops._diagnose.rerun.verify import verified_report
+from safeops._diagnose.rules.advice import RULES
+from safeops._diagnose.rules.kinds import CAUSES, Kind
 
 from .advice_examples import IN_WORDS, WITH_A_FIX
+from .runs import RUNS
 
 pytestmark = pytest.mark.filterwarnings("ignore:(var|std)")
 
@@ -25,36 +26,38 @@ def diagnose(step):
     return diagnosis
 
 
-def test_every_entry_has_one_example():
-    assert sorted(entry.name for entry in ADVICE) == sorted([*WITH_A_FIX, *IN_WORDS])
+def test_every_rule_has_one_example():
+    in_runs = [rule for *_, rule in RUNS.values() if rule]
+    assert sorted(rule.name for rule in RULES) == sorted([*WITH_A_FIX, *IN_WORDS, *in_runs])
 
 
 @pytest.mark.parametrize("name", WITH_A_FIX)
-def test_an_entrys_own_fix_gives_the_true_result(name):
+def test_a_rules_own_fix_gives_the_true_result(name):
     step = WITH_A_FIX[name]
     diagnosis = diagnose(step)
-    assert diagnosis.advice[0].entry.name == name, diagnosis.report()
+    assert diagnosis.advice[0].rule.name == name, diagnosis.report()
     report = verified_report(diagnosis, lambda: [step()], math.inf)
     assert report.verified, report
     assert report.suggestion == diagnosis.advice[0].text
 
 
 @pytest.mark.parametrize("name", IN_WORDS)
-def test_following_an_entrys_words_mends_the_step(name):
+def test_following_a_rules_words_mends_the_step(name):
     failing, mended = IN_WORDS[name]
     diagnosis = diagnose(failing)
-    assert diagnosis.advice[0].entry.name == name, diagnosis.report()
+    assert diagnosis.advice[0].rule.name == name, diagnosis.report()
     assert (report := so.explain(mended)).ok, report
 
 
 def test_every_name_that_is_recommended_exists():
-    texts = [FOR_ANY_BRANCH]
-    for entry in ADVICE:
-        for op in entry.ops or [""]:
-            op = {"max": "amax", "min": "amin"}.get(op, op)
-            texts.append(f"{entry.text} {entry.fix}".replace("{op}", op))
+    texts = [
+        rule.text.replace("{op}", op).replace("{first}", first)
+        for rule in RULES
+        for op in rule.when.get("op", [""])
+        for first in rule.when.get("first", [""])
+    ]
     names = {name for text in texts for name in re.findall(r"\b(?:safeops|torch)(?:\.\w+)+", text)}
-    assert {"safeops.safe_sqrt", "safeops.safe_log10", "torch.logsumexp"} < names
+    assert {"safeops.safe_expm1", "safeops.safe_log10", "torch.logsumexp"} < names
     for name in names:
         package, *attributes = name.split(".")
         functools.reduce(getattr, attributes, {"safeops": so, "torch": torch}[package])
@@ -64,11 +67,12 @@ def test_every_name_that_is_recommended_exists():
 
 
 def test_every_kind_of_fault_has_advice_that_fits_any_operator():
-    general = [e for e in ADVICE if not (e.formulas or e.ops or e.first or e.dtypes or e.inside)]
-    assert {kind for entry in general for kind in entry.when} == CAUSES.keys()
+    general = [rule for rule in RULES if not (rule.formulas or rule.when or rule.inside)]
+    for kind in Kind:
+        assert any(kind in rule.kinds for rule in general), kind
 
 
-def test_a_bug_further_up_gets_no_safe_operator():
-    for entry in ADVICE:
-        if any(CAUSES[kind] in ("domain", "divergence") for kind in entry.when):
-            assert "safeops.safe_" not in f"{entry.text} {entry.fix}", entry.name
+def test_a_bug_further_up_gets_no_safe_operator_and_growth_no_wider_dtype():
+    for rule in RULES:
+        if rule.kinds & (CAUSES["domain"] | CAUSES["divergence"]):
+            assert rule.fix is None and not re.search(r"safeops\.safe_|float\d", rule.text), rule

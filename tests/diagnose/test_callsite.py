@@ -3,8 +3,8 @@ import sys
 import torch
 
 import safeops as so
-from safeops._diagnose.callsite import find_callsite
 from safeops._diagnose.torch_internals import DispatchMode
+from safeops._diagnose.trace.callsite import find_callsite
 
 from .support import marked_line
 

@@ -134,7 +134,7 @@ def zero_to_the_half(mended):
     return root.sum()
 
 
-@case("sqrt", "forward", "safeops.safe_sqrt", "safeops.piecewise")
+@case("sqrt", "forward", "safeops.safe_sqrt(x)", "discarded")
 def unused_branch(mended):
     x = leaf(4.0, -1.0)
     root = so.safe_sqrt(x) if mended else x.sqrt()  # cause
@@ -162,11 +162,13 @@ def every_label_ignored(mended):
     return loss(leaf([1.0, 2.0]), torch.tensor([-100]))  # cause
 
 
-@case("mul", "forward", "safeops.masked_log_softmax", "from mul(0, -inf)")
+@case("mul", "forward", "safeops.safe_mul", "from mul(0, -inf)")
 def entropy_with_a_banned_class(mended):
     logits, keep = leaf(1.0, 2.0, 3.0), torch.tensor([True, True, False])
     masked = logits.masked_fill(~keep, -inf)
-    log_p = so.masked_log_softmax(logits, keep) if mended else masked.log_softmax(0)
+    log_p = masked.log_softmax(0)
+    if mended:
+        return -so.safe_mul(log_p.exp(), log_p).sum()
     return -(log_p.exp() * log_p).sum()  # cause
 
 

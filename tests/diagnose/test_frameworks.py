@@ -1,6 +1,10 @@
-"""`detect` under loops that Hugging Face's Trainer and Lightning own."""
+"""`detect` under loops that Hugging Face's Trainer and Lightning own, and under other libraries."""
 
+import contextlib
 import copy
+import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -8,12 +12,20 @@ from torch import nn
 
 import safeops as so
 
-from .support import assert_blames
+from .support import assert_blames, marked_line, train_with
 
 # Their imports take seconds, which only one worker should spend.
 pytestmark = [pytest.mark.xdist_group("frameworks"), pytest.mark.filterwarnings("ignore")]
 
 BAD_STEP, ACCUMULATED, STEPS = 2, 2, 4
+
+
+@pytest.fixture(autouse=True)
+def no_launch_is_left():
+    with mock.patch.dict(os.environ), mock.patch("sys.excepthook", sys.excepthook):
+        yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def weights(value):
@@ -108,6 +120,9 @@ RUNS = [
     pytest.param(run_lightning, {"precision": "bf16-mixed"}, id="Lightning-bf16"),
     pytest.param(run_lightning, {"scaled": True}, id="Lightning-GradScaler"),
     pytest.param(run_lightning, {"compiled": True}, id="Lightning-compiled"),
+    pytest.param(
+        run_lightning, {"strategy": "ddp"}, id="Lightning-DDP", marks=pytest.mark.exhaustive
+    ),
 ]
 
 
@@ -115,7 +130,9 @@ RUNS = [
 def test_it_names_the_line_and_leaves_the_weights_good(run, options, tmp_path):
     good, train = run(1.0, tmp_path, steps=BAD_STEP, **options)
     train()
-    for value, phase, trace_from in (0.0, "backward", 0), (-1.0, "forward", BAD_STEP):
+    # A single step that a scaler skips is not replayed, so only tracing finds its gradient.
+    traced = BAD_STEP if options.get("scaled") else None
+    for value, phase, trace_from in (0.0, "backward", traced), (-1.0, "forward", None):
         model, train = run(value, tmp_path, **options)
         start = copy.deepcopy(model.state_dict())
         with pytest.raises(so.NonFiniteError) as caught, so.detect(trace_from):
@@ -128,23 +145,37 @@ def test_it_names_the_line_and_leaves_the_weights_good(run, options, tmp_path):
 
 
 @pytest.mark.parametrize("run", [run_trainer, run_lightning])
-def test_a_run_that_is_only_checked_says_where_to_trace(run, tmp_path):
-    model, train = run(0.0, tmp_path)
-    with pytest.raises(so.NonFiniteError, match=f"trace_from={BAD_STEP}"), so.detect(None):
+def test_a_healthy_run_is_the_same_to_the_bit(run, tmp_path):
+    (plain, train), (watched, train_again) = run(1.0, tmp_path), run(1.0, tmp_path)
+    train()
+    with so.detect() as seen:
+        train_again()
+    assert (seen.updates, seen.reports) == (STEPS, [])
+    torch.testing.assert_close(watched.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("run", [run_trainer, run_lightning])
+def test_a_bad_update_is_skipped(run, tmp_path):
+    model, train = run(-1.0, tmp_path)
+    with so.detect(on_fault="skip", save=tmp_path / "step.pt") as seen:
         train()
+    assert (seen.updates, seen.skipped, len(seen.reports)) == (STEPS, 1, 1)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+    (state,) = torch.load(tmp_path / "step.pt", weights_only=True)["modules"].values()
+    assert state.keys() == model.state_dict().keys()
 
 
 def test_a_fault_inside_a_package_names_the_module_and_the_users_own_line(tmp_path):
     model, train = run_trainer(1.0, tmp_path)
     model.model.embed_tokens.weight.data.zero_()
     model.model.layers[0].input_layernorm.variance_epsilon = 0.0
-    with pytest.raises(so.NonFiniteError) as caught, so.detect():
+    with pytest.raises(so.NonFiniteError) as caught, so.detect(verify=False):
         train()
     report = caught.value.report
     assert (report.op, report.module) == ("rsqrt", "model.layers.0.input_layernorm")
     assert f"called from {__file__}:" in str(report)
-    assert "installed package" in report.suggestion
+    assert "in transformers, so" in report.suggestion
+    assert f"Your own nearest line is {__file__}:" in report.suggestion
 
 
 def test_lightning_with_two_optimizers(tmp_path):
@@ -173,3 +204,132 @@ def test_lightning_with_two_optimizers(tmp_path):
     assert_blames(caught.value.report, "sqrt", "backward", weighted)
     assert caught.value.report.step == 3
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def run_stable_baselines(value):
+    sb3, gymnasium = pytest.importorskip("stable_baselines3"), pytest.importorskip("gymnasium")
+
+    class Features(sb3.common.torch_layers.BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 3)
+            self.gain, self.weight = nn.Parameter(torch.ones(())), torch.ones(())
+
+        def forward(self, observations):
+            return observations * weighted(self.gain, self.weight)
+
+    options = {"features_extractor_class": Features, "net_arch": [8]}
+    environment = gymnasium.make("Pendulum-v1")
+    agent = sb3.PPO(
+        "MlpPolicy",
+        environment,
+        n_steps=16,
+        batch_size=8,
+        policy_kwargs=options,
+        seed=0,
+        device="cpu",
+    )
+    agent.learn(16)
+    agent.policy.features_extractor.weight.fill_(value)
+    agent.learn(16)
+    return agent.policy.state_dict()
+
+
+def run_gpytorch(value):
+    gpytorch = pytest.importorskip("gpytorch")
+
+    class Process(gpytorch.models.ExactGP):
+        def __init__(self, x, y):
+            super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
+            self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+            self.mean, self.weight = nn.Parameter(torch.ones(())), torch.ones(())
+
+        def forward(self, x):
+            mean = weighted(self.mean, self.weight).expand(len(x))
+            return gpytorch.distributions.MultivariateNormal(mean, self.kernel(x))
+
+    x = torch.linspace(0, 1, 12)
+    model = Process(x, x.sin())
+    evidence = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+
+    def loss(step):
+        model.weight.fill_(value if step == BAD_STEP else 1.0)
+        return -evidence(model(x), x.sin())
+
+    train_with(torch.optim.Adam(model.parameters(), 0.1), loss)
+    return model.state_dict()
+
+
+def run_geometric(value):
+    geometric = pytest.importorskip("torch_geometric")
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.norm = geometric.nn.GCNConv(3, 4), geometric.nn.BatchNorm(4)
+
+        def forward(self, graph):
+            graph.x = self.norm(self.convolution(graph.x, graph.edge_index))
+            pooled = geometric.nn.global_mean_pool(graph.x, graph.batch)
+            return weighted(pooled.square().mean() + 1, graph.weight)
+
+    edges = torch.tensor([[0, 1], [1, 2]])
+    graphs = [
+        geometric.data.Data(torch.randn(3, 3), edges, weight=torch.tensor([weight]))
+        for weight in weights(value)
+    ]
+    model, batches = Network(), iter(geometric.loader.DataLoader(graphs))
+    train_with(model, lambda _: model(next(batches)), len(graphs))
+    return model.state_dict()
+
+
+def test_a_high_rate_is_blamed_though_the_nan_surfaces_in_a_package():
+    sb3 = pytest.importorskip("stable_baselines3")
+    agent = sb3.PPO("MlpPolicy", "Pendulum-v1", 30, 64, 16, seed=0, device="cpu")
+    with pytest.raises((so.NonFiniteError, ValueError)), so.detect() as seen:
+        agent.learn(2000)
+    assert seen.reports[0].cause == "divergence"
+    assert "lower the learning rate of Adam from 30" in seen.reports[0].suggestion
+
+
+def test_a_packages_own_exception_over_a_value_gets_a_report():
+    gpytorch = pytest.importorskip("gpytorch")
+    from linear_operator.utils.errors import NotPSDError
+
+    x = torch.linspace(0, 1, 40)
+    kernel = gpytorch.kernels.RBFKernel()
+
+    def loss(_):
+        factor = (1e6 * kernel(x)).cholesky()  # cause
+        return factor.to_dense().sum()
+
+    with pytest.raises(NotPSDError) as caught, so.detect():
+        train_with(kernel, loss)
+    (note,) = caught.value.__notes__
+    assert "cholesky" in note and "{}:{}".format(*marked_line(loss)) in note
+
+
+LIBRARIES = [
+    run_stable_baselines,
+    run_gpytorch,
+    pytest.param(run_geometric, marks=pytest.mark.exhaustive),
+]
+
+
+@pytest.mark.parametrize("run", LIBRARIES)
+def test_a_librarys_healthy_run_is_the_same_to_the_bit(run):
+    states = []
+    for context in so.detect(), so.detect(0), contextlib.nullcontext():
+        torch.manual_seed(0)
+        with context as seen:
+            states.append(run(1.0))
+        assert seen is None or (seen.updates and not seen.reports)
+    torch.testing.assert_close(states[0], states[2], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("run", LIBRARIES)
+@pytest.mark.parametrize(("value", "phase"), [(0.0, "backward"), (-1.0, "forward")])
+def test_a_fault_under_a_library(run, value, phase):
+    with pytest.raises((so.NonFiniteError, ValueError, RuntimeError)), so.detect() as seen:
+        run(value)
+    assert_blames(seen.reports[0], "sqrt", phase, weighted)
+    assert seen.reports[0].verified == (value == 0 or None)

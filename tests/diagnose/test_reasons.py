@@ -41,9 +41,7 @@ def test_a_value_far_outside_is_traced_to_its_line():
 
 def test_a_value_far_outside_that_came_in_is_named():
     prices = tensor([3.0, -999.0])
-    assert "comes in with tensor 'prices'" in report_text(
-        lambda: so.explain(lambda: prices.log().sum())
-    )
+    assert "tensor 'prices' are -999" in report_text(lambda: so.explain(lambda: prices.log().sum()))
 
 
 @pytest.mark.parametrize("zero", [0, 0.0, tensor(0.0), tensor(3) // 4])

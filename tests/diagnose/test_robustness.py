@@ -27,13 +27,23 @@ def step():
         if i == 3000:
             kept.append(y)  # outlives the loss, as a hidden state does
     return y.sum()
+class Cell(torch.nn.Module):
+    def forward(self, state):
+        self.state = state * 1.0
 def tools():
     so.guard(step)
     assert so.explain(step).ok
-    with so.detect():
+    with so.detect(0):
         torch.autograd.grad(step(), x)
     with so.detect(None):
         step().backward()
+    with so.detect():
+        torch.optim.SGD([x]).step()
+        cell = Cell()
+        for _ in range(4000):
+            cell(getattr(cell, "state", x))
+        cell.state.sum().backward()
+        del cell
     kept.clear()
     print("done")
 import torch._dynamo
@@ -235,3 +245,45 @@ def test_pickles_of_the_first_release_load_and_print():
         assert not report.ok
         assert (report.cause, report.step, report.verified) == (None, None, None)
     assert things["audit"].refused == []
+
+
+def test_pickles_of_the_second_release_load_and_print():
+    saved = pickle.loads((Path(__file__).parent / "pickles" / "0.2.0.pickle").read_bytes())
+    things = saved["things"]
+    assert {name: str(thing) for name, thing in things.items()} == saved["printed"]
+    assert saved["functions"] == [so.explain, so.guard, so.audit, so.watch, so.detect]
+    assert (things["report"].verified, things["error"].report.step) == (True, 0)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention(monkeypatch):
+    from torch.nn.attention import flex_attention as flex
+
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # CUDA passes this check
+    q = torch.randn(1, 1, 16, 16, requires_grad=True)
+
+    def step(change_score):
+        return flex.flex_attention(q, q, q, lambda score, *_: change_score(score)).sum()  # cause
+
+    assert so.explain(lambda: step(torch.tanh)).ok
+    assert_blames(so.explain(lambda: step(torch.log)), "flex_attention", "forward")
+
+
+@pytest.mark.exhaustive
+def test_a_branch_of_cond_that_closes_over_a_tensor():
+    x, weight = leaf(1.0), leaf(0.0)
+
+    def step(sign):
+        return torch.cond(sign * x > 0, lambda x: x * weight.sqrt(), lambda x: x * 2, (x,))  # cause
+
+    assert so.explain(lambda: step(-1)).ok
+    assert_blames(so.explain(lambda: step(1)), "cond", "backward")
+
+
+def test_a_module_that_computes_before_it_is_built():
+    class Bounded(nn.Module):
+        def __init__(self):
+            self.bound = torch.tensor([-1.0, 1.0]).log()[1].item()
+            super().__init__()
+
+    assert so.explain(lambda: Bounded().bound + nn.Linear(1, 1)(torch.ones(1))).ok

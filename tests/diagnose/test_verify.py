@@ -49,7 +49,8 @@ def test_float64_finds_precision_that_the_trace_could_not():
 
     assert so.explain(step).cause == "edge"
     report = so.explain(step, verify=True)
-    assert (report.cause, report.verified) == ("precision", True)
+    assert (report.cause, report.verified) == ("precision", None)
+    assert "no wider dtype to compare with" in " ".join(str(report).split())
     assert "torch.float64" in report.suggestion
 
 

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import safeops as so
-from safeops._engine import blocks
+from safeops._engine.backends import blocks
 from safeops._engine.compat import CAN_FUSE
 
 from ..gpu.disguise import as_gpu, uncompiled
@@ -193,7 +193,7 @@ def check_fusion_compile_and_no_rank_keeping_anything():
 
 @contextlib.contextmanager
 def _in_blocks():
-    with mock.patch.multiple(blocks, WHOLE_ON_CPU=0, _CPU_BLOCK=4):
+    with mock.patch.multiple(blocks, MAX_UNSPLIT_ON_CPU=0, _CPU_BLOCK=4):
         yield
 
 

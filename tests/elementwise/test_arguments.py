@@ -13,6 +13,7 @@ from ..floats import assert_identical, smallest, special_values, ulp_error
 from ..specs import BY_ID
 from ..specs.sigmoids import exact_sigmoid, exact_softplus
 
+sampled = pytest.mark.sampled
 two_arguments = pytest.mark.specs(
     where=lambda spec: spec.elementwise and len(spec.ranges) == 2 and not spec.wrong
 )
@@ -64,7 +65,7 @@ def test_broadcasting_with_edges(spec, dtype, shapes, device):
 @pytest.mark.parametrize("shortcut", [True, False])
 def test_fill(name, fill, shortcut, device, monkeypatch):
     if not shortcut:
-        monkeypatch.setattr("safeops._engine.shortcuts.apply_to", lambda *_: False)
+        monkeypatch.setattr("safeops._engine.backends.shortcuts.accepts", lambda *_: False)
     on, inside, expected = POLES[name]
     columns = torch.tensor([on, inside], dtype=torch.float32, device=device).T
     inputs = [x.clone().requires_grad_() for x in columns]
@@ -124,11 +125,35 @@ def test_beta(beta, dtype, device):
         assert ulp_error(slope[i].item(), exact_sigmoid(z), dtype) <= 8, z
 
 
+@pytest.mark.parametrize("path", ["plain", pytest.param("fused", marks=sampled)], indirect=True)
+@pytest.mark.parametrize(("beta", "threshold"), [(1, 0.25), (2, -1), (-0.3, 9.5), (1, 10)])
+def test_a_threshold_below_10_changes_softplus(beta, threshold, path, device):
+    x = torch.tensor([-40, -1, -0.5, 0, 0.25, 0.5, 11], dtype=torch.float64, device=device)
+    value = so.stable_softplus(x.requires_grad_(), beta, threshold)
+    (slope,) = torch.autograd.grad(value, x, torch.ones_like(value))
+    for i, z in enumerate(mp.mpf(point) * beta for point in x.tolist()):
+        exact = (z, 1) if z > threshold != 10 else (exact_softplus(z), exact_sigmoid(z))
+        assert ulp_error(value[i].item(), exact[0] / beta, x.dtype) <= 4, z
+        assert ulp_error(slope[i].item(), exact[1], x.dtype) <= 8, z
+
+
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_sign_of_a_log_ratio_with_a_zero_of_a_narrower_dtype(narrow, device):
+    zero = torch.zeros(1, dtype=narrow, device=device)
+    small = zero.double() + smallest(narrow) / 64
+    exact = mp.log(small.item()) - mp.log(smallest(torch.float64))
+    assert ulp_error(so.log_ratio(small, zero).item(), exact, torch.float64) <= 4
+    for other in (small, small[0], small.item()):
+        assert so.log_ratio(other, zero) > 1
+        assert so.log_ratio(zero, other) < -1
+
+
 def test_a_beta_that_changes_under_compile():
     traced = torch.compile(so.stable_softplus, fullgraph=True, backend="aot_eager")
     x = torch.linspace(-3, 3, 7)
     for beta in (2.0, 0.3, 1.0, 5):
         torch.testing.assert_close(traced(x, beta), torch.nn.functional.softplus(x, beta))
+    torch.testing.assert_close(traced(x, 2.0, 0.5), torch.nn.functional.softplus(x, 2.0, 0.5))
 
 
 @pytest.mark.parametrize(

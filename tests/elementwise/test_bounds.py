@@ -50,7 +50,7 @@ def test_the_float64_reference_agrees_with_mpmath(spec):
 @pytest.mark.parametrize("name", ["safe_log1p", "safe_asin", "safe_atan2"])
 def test_the_formulas_for_triton_keep_the_bounds(name, monkeypatch):
     monkeypatch.setattr(elementary, "_may_flush_subnormals", lambda x: True)
-    monkeypatch.setattr("safeops._engine.shortcuts.apply_to", lambda *_: False)
+    monkeypatch.setattr("safeops._engine.backends.shortcuts.accepts", lambda *_: False)
     assert BY_ID[name].misses(torch.float32, "cpu") == []
 
 
@@ -58,5 +58,5 @@ def test_the_formulas_for_triton_keep_the_bounds(name, monkeypatch):
 def test_the_series_of_the_kernels_have_enough_terms_for_float64(spec, monkeypatch):
     """Run op by op, so that no kernel is compiled."""
     monkeypatch.setattr(elementary, "is_recording_graph", lambda: True)
-    monkeypatch.setattr("safeops._engine.shortcuts.apply_to", lambda *_: False)
+    monkeypatch.setattr("safeops._engine.backends.shortcuts.accepts", lambda *_: False)
     assert spec.misses(torch.float64, "cpu")[:3] == []

@@ -19,7 +19,7 @@ class Roots(torch.utils.data.Dataset):
 
 def fused_root(size=8):
     value = so.safe_sqrt(torch.full((size,), 4.0, requires_grad=True))
-    assert type(value.grad_fn.work[0]).__name__ == "Plan"
+    assert value.grad_fn.backend.__name__.endswith("fused")
     assert value.unique().tolist() == [2]
     return value.detach()
 
@@ -28,7 +28,7 @@ def root():
     with warnings.catch_warnings(record=True) as caught:
         fused_root()
     warned = any("TORCHINDUCTOR_CACHE_DIR" in str(warning.message) for warning in caught)
-    hit = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
+    hit = "safeops._engine.fusion.compiler" not in sys.modules
     print(("from the cache" if hit else "compiled") + ", with a warning" * warned)
 
 

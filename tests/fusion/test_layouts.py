@@ -87,7 +87,7 @@ def test_blocks_hold_the_same_elements(data):
     expected = a + b
     dims = [d for d in range(-expected.ndim, 0) if data.draw(st.booleans())]
     blocks = layout.Layout([a, b], dims, most=data.draw(st.integers(1, 5)))
-    result = blocks.intake(a)(a) + blocks.intake(b)(b)
+    result = blocks.adapter(a)(a) + blocks.adapter(b)(b)
     result = (result.sum(blocks.dims, keepdim=True) if blocks.dims else result).contiguous()
     extents = [layout.Extent.ONE if n == 1 else layout.Extent.FULL for n in result.shape]
     got = result.as_strided(*blocks.dense(extents, range(-expected.ndim, 0)))
@@ -97,8 +97,8 @@ def test_blocks_hold_the_same_elements(data):
 @pytest.mark.exhaustive
 def test_a_slice_is_read_where_it_lies(device, monkeypatch):
     logits, labels = torch.randn(3, 6, 20, device=device), torch.randint(20, (3, 6), device=device)
-    take, seen = layout.Intake.__call__, []
-    monkeypatch.setattr(layout.Intake, "__call__", lambda i, x: seen.append(i) or take(i, x))
+    take, seen = layout.Adapter.__call__, []
+    monkeypatch.setattr(layout.Adapter, "__call__", lambda i, x: seen.append(i) or take(i, x))
     both_paths(lambda x: so.cross_entropy(x.mT, labels[:, 1:]), logits[:, :-1])
     assert any(intake.pitches for intake in seen)
     assert not any(intake.copy_as for intake in seen)

@@ -36,6 +36,11 @@ def test_the_disk_cache_is_shared_reused_and_survives_damage(tmp_path):
     assert {"compiled"} <= outputs <= {"compiled", "from the cache"}
     assert output_of(run()) == "from the cache"
 
+    (entry,) = (tmp_path / "safeops").glob("*.py")
+    for damaged in entry.read_bytes()[:-9], entry.read_bytes().replace(b"sqrt()", b"exp()"):
+        entry.write_bytes(damaged)
+        assert [output_of(run()), output_of(run())] == ["compiled", "from the cache"]
+
     # Inductor mends the rest of its cache by itself.
     for pattern in ("fxgraph/*/*/*", "*/*.py", "*/*.main.so"):
         for file in tmp_path.glob(pattern):

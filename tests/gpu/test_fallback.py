@@ -14,7 +14,7 @@ import torch
 
 import safeops as so
 from safeops._engine import compat
-from safeops._engine.fusion import kernels
+from safeops._engine.fusion import kernels, policy, toolchain
 
 from ..paths import is_fused
 
@@ -23,7 +23,8 @@ SUBNORMAL = 2.0**-140
 
 
 @pytest.fixture(autouse=True)
-def _default_mode(gpu):
+def _default_mode(gpu, monkeypatch):
+    monkeypatch.setattr(policy, "FREQUENT", 1)
     with so.set_fusion("auto"):
         yield
 
@@ -37,8 +38,8 @@ def tamper(monkeypatch):
 
         def built(op, request, strict):
             attempts.append(request)
-            run, results = build(op, request, strict)
-            return change(run, request), results
+            run, *rest = build(op, request, strict)
+            return change(run, request), *rest
 
         monkeypatch.setattr(kernels, "_build_in_any_cache", built)
         return attempts
@@ -113,10 +114,40 @@ def test_a_wrong_reduction_is_caught(tamper, device):
         assert so.safe_mean(torch.ones(3, 9, device=device), -1).tolist() == [1, 1, 1]
 
 
-def test_one_cause_is_told_once_for_all_operators(tamper, device):
-    tamper(FAULTS["no C compiler"][0])
+def test_a_missing_tool_is_met_and_told_once_for_all_operators(tamper, device):
+    attempts = tamper(FAULTS["no C compiler"][0])
     x = torch.ones(3, device=device)
     assert len(warnings_of(lambda: (so.safe_sqrt(x), so.safe_log(x), so.safe_norm(x)))) == 1
+    assert len(attempts) == 1
+
+
+def test_a_formula_that_does_not_compile_is_tried_at_one_size(tamper, device):
+    attempts = tamper(fail(RuntimeError("no lowering")))
+    with pytest.warns(UserWarning, match="no lowering"):
+        for length in 3, 9000:
+            so.safe_norm(torch.ones(2, length, device=device), dim=1)
+        so.safe_log(torch.ones(3, device=device))
+    assert len(attempts) == 2
+
+
+def test_a_small_call_is_fused_once_it_is_frequent(tamper, device, monkeypatch):
+    attempts = tamper(lambda run, _: run)
+    monkeypatch.setattr(policy, "FREQUENT", 4)
+    assert [root_is_fused(device, n) for n in (3, 4, 3)] == [False] * 3 and not attempts
+    assert [root_is_fused(device, n) for n in (5, 3)] == [True] * 2
+    assert not is_fused(so.safe_log(torch.ones(3, device=device, requires_grad=True)))
+
+
+def test_a_large_or_deterministic_call_is_fused_at_once(device, monkeypatch):
+    monkeypatch.setattr(policy, "FREQUENT", 1000)
+    column = torch.ones(2048, 1, device=device, requires_grad=True)
+    assert is_fused(so.safe_mul(column, column.T))
+    assert not is_fused(so.safe_mul(column, column.T[:, 1:]))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert root_is_fused(device)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_warnings_as_errors_stop_nothing(tamper, device):
@@ -177,9 +208,9 @@ def test_nothing_compiles_during_graph_capture(tamper, device, monkeypatch):
     ],
 )
 def test_a_gpu_that_cannot_have_the_kernel(major, triton, dtype, cause, device, monkeypatch):
-    check = compat.check_support
+    check = toolchain.check_support
     monkeypatch.setattr(
-        compat, "check_support", lambda _, kinds: check(torch.device("cuda"), kinds)
+        toolchain, "check_support", lambda _, kinds: check(torch.device("cuda"), kinds)
     )
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(major=major)
@@ -242,15 +273,13 @@ def test_it_waits_for_no_compile_in_another_thread(device):
     assert root_is_fused(device)
 
 
-@pytest.mark.parametrize("terminal", [True, False])
-def test_a_long_wait_is_explained_once_at_a_terminal(terminal, device, monkeypatch):
+def test_a_long_wait_is_explained_once(device, monkeypatch):
     screen, compile_ = io.StringIO(), kernels._compile
-    screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(kernels, "_PATIENCE", 0)
-    monkeypatch.setattr(kernels, "_compile", lambda *xs: time.sleep(0.2) or compile_(*xs))
+    monkeypatch.setattr(kernels, "_NOTICE_AFTER", 0)
+    monkeypatch.setattr(kernels, "_compile", lambda *xs: time.sleep(0.6) or compile_(*xs))
     assert root_is_fused(device)
-    assert screen.getvalue().count("safeops is compiling") == terminal
+    assert screen.getvalue().count("safeops is compiling") == screen.getvalue().count("\n") == 1
 
 
 def test_a_probe_leaves_the_random_numbers_alone(device):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import derivatives, dtypes, rules
+from safeops._engine import derivatives, rules
 from safeops._numerics import wide_distances
 
 from ..floats import random_floats
@@ -18,8 +18,8 @@ from .disguise import as_gpu
 def narrow(monkeypatch):
     def narrowed(formula, position):
         def run(op, call, *arguments, **options):
-            with dtypes.without_headroom(not rules.needs_headroom(op, call, arguments[position])):
-                return formula(op, call, *arguments, **options)
+            needed = rules.needs_float64(op, call, arguments[position])
+            return formula(op, call._replace(allows_float64=needed), *arguments, **options)
 
         return run
 

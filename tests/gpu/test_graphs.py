@@ -24,7 +24,7 @@ def captured(step, device, warm_up=True):
     return lambda: (graph.replay(), results)[1]
 
 
-@pytest.mark.specs(where=lambda spec: not spec.waits)
+@pytest.mark.specs(where=lambda spec: spec.can_be_captured or not spec.waits)
 def test_a_captured_graph_follows_new_inputs(spec, path, device):
     inputs, extras = spec.ordinary(device=device)
     grad = torch.ones_like(spec.call(*inputs, *extras))

@@ -21,6 +21,12 @@ def _no_fallback(gpu):
         yield
 
 
+@pytest.fixture
+def large(monkeypatch):
+    """Every call gets the kernels of a large one."""
+    monkeypatch.setattr(tiling, "LARGE", 0)
+
+
 def evaluate(function, inputs):
     inputs = [x.detach().requires_grad_() for x in inputs]
     value = function(*inputs)
@@ -37,7 +43,7 @@ def assert_right(function, *inputs):
 @pytest.mark.sampled(
     "masked_softmax", "cross_entropy", "masked_var", "sqrt_diff_loss", "segment_mean"
 )
-def test_long_rows(spec, device):
+def test_long_rows(spec, device, large):
     long_axes.check_record(spec, device)
 
 
@@ -63,11 +69,13 @@ def test_equal_terms_do_not_drift(shape, dim, device):
     torch.testing.assert_close(mean, torch.full_like(mean, 0.1), rtol=16 * 2**-24, atol=0)
 
 
-def test_lengths_share_a_bounded_number_of_kernels(device):
+@pytest.mark.parametrize(("least_large", "count"), [(0, 4), (tiling.LARGE, 1)])
+def test_lengths_share_a_bounded_number_of_kernels(least_large, count, device, monkeypatch):
+    monkeypatch.setattr(tiling, "LARGE", least_large)
     for length in range(65, 257, 5):
         x = torch.rand(length % 7 + 2, length, device=device)
         torch.testing.assert_close(so.safe_logsumexp(x, -1, fill=length), x.logsumexp(-1))
-    assert len(kernels._kernels) == 2
+    assert len(kernels._kernels) == count
 
 
 def test_the_number_of_segments_is_not_compiled_in(device):
@@ -89,7 +97,7 @@ def test_deterministic_algorithms_are_respected(device):
 
 
 @pytest.mark.parametrize("classes", [32, 9001])
-def test_shifted_logits(classes, device):
+def test_shifted_logits(classes, device, large):
     labels = torch.randint(classes, (2, 5), device=device)
     logits = torch.randn(2, 5, classes, device=device)
     assert_right(lambda x: so.cross_entropy(x[:, :-1].mT, labels[:, 1:]), logits)
@@ -112,6 +120,8 @@ def test_the_stated_bound_on_kernels():
         return {tiling.for_gpu(s, reduced, s[-1] % tiling.ALIGNMENT == 0) for s in sizes}
 
     lengths = range(2, 40000)
-    assert len(kinds([(n,) for n in lengths], ())) == 2
-    assert len(kinds([(n % 99 + 2, n) for n in lengths], (-1,))) == 11
-    assert len(kinds([(n, 1000) for n in lengths], (-2, -1))) == 3
+    assert len(kinds([(n,) for n in lengths], ())) == 1
+    assert len(kinds([(n * 201,) for n in lengths], ())) == 2
+    assert len(kinds([(n % 99 + 2, n) for n in lengths], (-1,))) == 2
+    assert len(kinds([(2**21, n) for n in lengths], (-1,))) == 10
+    assert len(kinds([(n, 50000) for n in lengths], (-2, -1))) == 4

@@ -9,7 +9,7 @@ import torch
 import safeops as so
 
 from ..floats import assert_identical, random_floats, special_values
-from ..specs.boxes import BOX, random_boxes
+from ..specs.boxes import BOX, DIAGONAL, random_boxes
 from ..vectors.support import assert_agree, assert_relative, evaluate
 from .support import both_paths
 
@@ -80,7 +80,26 @@ def test_a_collapsed_prediction_grows_back(kind, path, device):
     boxes = T([[1, 0.5, 1, 0.5], [3, 2.5, -1, -1.5]], device=device)
     loss = partial(so.box_iou_loss, target=T(BOX, device=device), kind=kind, reduction="none")
     value, gradient = evaluate(loss, boxes)
-    assert (value.tolist(), gradient.tolist()) == ([1, 9], [[1, 1, -1, -1]] * 2)
+    assert_relative(value, [1, 1 + 8 / DIAGONAL])
+    assert_relative(gradient, T([[1.0, 1, -1, -1]] * 2).double() / DIAGONAL)
+
+
+def test_an_inverted_side_costs_the_same_in_any_unit(dtype, device):
+    """The target's diagonal is 5 units, and at the largest its sides overflow."""
+    box, target = T([[1.5, 1, -1.5, -1], [-1.5, -2, 1.5, 2]], dtype=torch.float64)
+    top = math.frexp(torch.finfo(dtype).max)[1]
+    for unit in (1, 512, 2.0 ** (8 - top), 2.0 ** (top - 2) * 1.5):
+        inputs = [(x * unit).to(device, dtype) for x in (box, target)]
+        value, gradient, by_target = evaluate(partial(so.box_iou_loss, kind="iou"), *inputs)
+        assert_relative(value, 2)
+        assert_relative(gradient, T([0.2, 0.2, -0.2, -0.2], dtype=torch.float64) / unit)
+        assert not by_target.any()
+
+
+def test_a_point_as_the_target_has_a_diagonal_of_1():
+    loss = partial(so.box_iou_loss, target=torch.ones(4), kind="iou")
+    value, gradient = evaluate(loss, T([3.0, 0, 0, 2]))
+    assert (value, gradient.tolist()) == (4, [1, 0, -1, 0])
 
 
 def test_padding_has_no_effect(device):

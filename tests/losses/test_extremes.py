@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 
 from ..floats import largest
 from ..specs.binary import exact_entropy, exact_focal
 from ..vectors.support import assert_relative, evaluate
+from .support import both_paths
 
 T = torch.tensor
 WIDE = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -22,7 +23,7 @@ WIDE = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.fixture(params=["shortcut", "definition"])
 def method(request, monkeypatch):
     if request.param == "definition":
-        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+        monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
 
 
 def assert_terms_are_exact(loss, exact, x, y):
@@ -168,3 +169,66 @@ def test_watch_reports_what_lies_outside():
         so.rmse_loss(x, y, mask=x > 1)
     counts = {event.op: event.count for event in found.events}
     assert counts == {"sigmoid_focal_loss": 1, "kl_div": 1, "dice_loss": 2, "rmse_loss": 1}
+
+
+def _bce(x, y, **options):
+    return so.binary_cross_entropy_with_logits(x[:, 0], y[:, 0], reduction="sum", **options)
+
+
+def _classes(loss, x, y, **options):
+    return loss(x, y.argmax(1), reduction="sum", **options)
+
+
+_hard, _soft = partial(_classes, so.cross_entropy), partial(so.cross_entropy, reduction="sum")
+# Of the logits (-40, 0) and the target (0, 1), each with its slope by the first logit over that
+# logit's probability, p.
+WEIGHTED = {
+    "binary weight": (lambda x, y, w: _bce(x, y, weight=w), lambda p: 1),
+    "binary pos_weight": (lambda x, y, w: _bce(-x, 1 - y, pos_weight=w), lambda p: 1),
+    "binary mask": (lambda x, y, w: _bce(x, y, mask=w), lambda p: 1),
+    "class weight": (lambda x, y, w: _hard(x, y, weight=w.expand(2)), lambda p: 1),
+    "class mask": (lambda x, y, w: _hard(x, y, mask=w), lambda p: 1),
+    "soft weight": (lambda x, y, w: _soft(x, y, weight=w.expand(2)), lambda p: 1),
+    "soft mask": (lambda x, y, w: _soft(x, y, mask=w), lambda p: 1),
+    "tokens": (lambda x, y, w: so.token_log_probs(x, y.argmax(1), mask=w)[0], lambda p: -1),
+    "focal": (
+        lambda x, y, w: _classes(so.softmax_focal_loss, x, y, gamma=0.25, mask=w),
+        lambda p: p**0.25 * (1 - 0.25 * (1 - p) * mp.log1p(-p) / p),
+    ),
+}
+
+
+@WIDE
+@both_paths
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_a_weight_times_the_incoming_gradient_may_overflow(name, dtype, method, path, device):
+    (loss, slope), size = WEIGHTED[name], largest(dtype) ** 0.5 * 2**20
+    x, y = T([[[-40, 0]], [[0, 1]]], dtype=dtype, device=device)
+    weight = x.new_full((1,), size)
+    (got,) = torch.autograd.grad(loss(x.requires_grad_(), y, weight), x, weight[0])
+    p = 1 / (1 + mp.exp(40))
+    assert_relative(got[0, 0], float(mp.mpf(weight.item()) ** 2 * p * slope(p)))
+
+
+@WIDE
+@pytest.mark.parametrize("heavy", [True, False])
+def test_a_target_gradient_between_a_weight_and_a_large_logit(heavy, dtype, method, device):
+    """A heavy weight overflows with the logit, and a light one underflows with the gradient."""
+    large = 2.0 ** (100 if dtype is torch.float32 else 900)
+    x, y = T([[[-large, 0]], [[0.5, 0.5]]], dtype=dtype, device=device)
+    weight = x.new_full((1,), large if heavy else 1 / large)
+    losses = [_bce(x, y.requires_grad_(), weight=weight), _soft(x, y, weight=weight.expand(2))]
+    losses += [_bce(x, y, pos_weight=weight), _soft(x, y, mask=weight)] if heavy else []
+    for loss in losses:
+        (got,) = torch.autograd.grad(loss, y, x.new_full((), 1 / large))
+        assert_relative(got[0, 0], weight.item())
+
+
+@WIDE
+@pytest.mark.parametrize("power", [0.6, -0.6])
+def test_the_scale_of_class_weights_drops_out_of_a_smoothed_mean(power, dtype, method, device):
+    x, size = torch.zeros(1, 2, dtype=dtype, device=device), largest(dtype) ** power
+    options = {"weight": x.new_full((2,), size), "label_smoothing": 0.5}
+    loss = so.cross_entropy(x.requires_grad_(), T([0], device=device), **options)
+    (got,) = torch.autograd.grad(loss, x, x.new_full((), 1 / size))
+    assert_relative(got, [[-0.25 / size, 0.25 / size]])

@@ -1,5 +1,6 @@
 """The likelihoods beside SciPy and torch, on hard inputs, and called wrongly."""
 
+import math
 from functools import partial
 from math import inf, log
 
@@ -189,3 +190,33 @@ X = torch.rand(2, 3)
 def test_a_wrong_call(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("loss", [so.gaussian_nll_loss, so.nn.GaussianNLLLoss()])
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 4), None])
+def test_the_advice_for_var_gives_the_loss_that_torch_does(loss, shape):
+    x, y = torch.randn(2, 4, 4)
+    var = 0.5 if shape is None else torch.rand(shape) + 0.1
+    expected = torch.nn.functional.gaussian_nll_loss(x, y, var)
+    for call in (lambda: loss(x, y, var), lambda: loss(input=x, target=y, var=var)):
+        with pytest.raises(TypeError) as caught:
+            call()
+        advice = str(caught.value).rpartition("log_var=")[2].removesuffix(".")
+        log_var = eval(advice, {"math": math, "var": var})
+        torch.testing.assert_close(loss(x, y, log_var=log_var), expected)
+
+
+@pytest.mark.parametrize(
+    ("loss", "name"),
+    [
+        (so.binary_cross_entropy, "weight"),
+        (so.binary_cross_entropy_with_logits, "weight"),
+        (so.binary_cross_entropy_with_logits, "pos_weight"),
+    ],
+)
+def test_a_weight_that_requires_a_gradient_is_refused(loss, name):
+    x, options = torch.full((2,), 0.5), {name: torch.ones(2, requires_grad=True)}
+    with pytest.raises(ValueError, match=rf"^{loss.__name__}: {name} gets no gradient"):
+        loss(x, x, **options)
+    with torch.no_grad():
+        assert loss(x, x, **options) == loss(x, x)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 
 from ..floats import assert_identical, largest
 from ..gpu.test_formulas import narrow  # noqa: F401
@@ -22,7 +22,7 @@ T = torch.tensor
 @pytest.fixture(params=["shortcut", "definition"])
 def method(request, monkeypatch):
     if request.param == "definition":
-        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+        monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
 
 
 @pytest.mark.parametrize("shape", [(7,), (3, 7), (2, 3, 7), (2, 1, 3, 7)], ids=str)

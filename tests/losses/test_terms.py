@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import safeops as so
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 
 from ..floats import is_half, random_floats, special_values, ulp_error
 from ..gpu.test_formulas import narrow  # noqa: F401
@@ -163,7 +163,7 @@ def misses(name, dtype, device="cpu"):
 @pytest.mark.parametrize("method", ["shortcut", "definition"])
 def test_within_the_bounds_of_mpmath(name, method, dtype, device, monkeypatch):
     if method == "definition":
-        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+        monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
     assert misses(name, dtype, device) == []
 
 

@@ -57,6 +57,15 @@ def definite(dtype):
     }
 
 
+def ill_conditioned(dtype):
+    """The elements determine the small eigenvalues, so given a wider float they are no excuse."""
+    units, ridge = np.array([1e4, 10, 1e-2]), 16 * _eps(dtype)
+    return {
+        "graded": Hard((with_eigenvalues(1, 2, 3.5) * np.outer(units, units),), 3.5),
+        "ridged": Hard((np.ones((3, 3)) + ridge * np.eye(3),)),
+    }
+
+
 def indefinite(dtype):
     return {
         "one negative": Hard((with_eigenvalues(-1, 2, 2),), 2),

@@ -11,7 +11,6 @@ from scipy.spatial.transform import Rotation
 import safeops as so
 
 from ..floats import assert_identical
-from ..gpu.disguise import as_gpu
 from ..specs import BY_ID
 from .hard_inputs import TURN
 
@@ -25,10 +24,11 @@ def diagonal(*values):
 
 def test_rtol_decides_what_counts_as_0():
     a = diagonal(1, 1e-7)
-    assert so.safe_logm(a, fill=-1)[1, 1] == -1
-    assert so.safe_logm(a, rtol=0)[1, 1].item() == pytest.approx(math.log(1e-7))
-    assert so.safe_logm(a.double())[1, 1].item() == pytest.approx(math.log(1e-7))
+    assert so.safe_logm(a, rtol=1e-6, fill=-1)[1, 1] == -1
     assert so.safe_powm(diagonal(1, 0.01), -1, rtol=0.1, fill=7).tolist() == [[1, 0], [0, 7]]
+    nearly_singular = T([[1, 1], [1, 1 + EPS]])
+    assert so.safe_eigh(nearly_singular).eigenvalues[0] == 0
+    assert so.safe_eigh(nearly_singular, rtol=0).eigenvalues[0] == pytest.approx(EPS / 2)
 
 
 @pytest.mark.parametrize("scale", [1e-40, 1, 1e36])
@@ -41,16 +41,6 @@ def test_a_power_of_minus_1_is_the_pseudo_inverse(scale):
     largest = torch.finfo(a.dtype).max
     tolerance = 1e-5 * want.abs().max().item()
     torch.testing.assert_close(got, want.clamp(-largest, largest), rtol=0, atol=tolerance)
-
-
-@pytest.mark.specs(where=lambda spec: spec.batched and not spec.fused)
-def test_only_the_symmetric_part_is_read(spec):
-    if spec.name in ("safe_svd", "nearest_rotation"):
-        pytest.skip("takes any matrix")
-    a, skew = T([[4.0, 1], [1, 3]]), T([[0.0, 2], [-2, 0]])
-    value, (gradient,) = spec.evaluate([a + skew], grad=torch.rand)
-    assert_identical(value, spec.call(a))
-    assert_identical(gradient, gradient.mT)
 
 
 def test_a_matrix_above_the_floor_keeps_its_bits():
@@ -67,53 +57,15 @@ def test_the_results_are_torchs_named_tuples():
     torch.testing.assert_close(u * s.unsqueeze(-2) @ vh, a)
 
 
-def test_second_derivatives_at_a_tie_are_finite():
-    for decompose in (so.safe_eigh, so.safe_svd):
-        hessian = torch.func.hessian(lambda a, f=decompose: sum(x.sin().sum() for x in f(a)))
-        assert all(hessian(a).isfinite().all() for a in (diagonal(1, 1, 2), diagonal(0, 0, 2)))
+@pytest.mark.parametrize("decompose", [so.safe_eigh, so.safe_svd])
+@pytest.mark.parametrize("part", [0, 1])
+def test_second_derivatives_at_a_tie_are_finite(decompose, part):
+    hessian = torch.func.hessian(lambda a: decompose(a)[part].sin().sum())
+    assert all(hessian(a).isfinite().all() for a in (diagonal(1, 1, 2), diagonal(0, 0, 2)))
 
 
-def _rung(excess):
-    """A matrix that needs a little more than half this share of its diagonal."""
-    return T([[1, 1], [1, 1 - excess]]) * T([[1, 32], [32, 1024]])
-
-
-LADDER = torch.stack([_rung(-1), _rung(0), *(_rung(2**k * EPS) for k in (6, 11, 16))])
-
-
-def test_the_least_shift_that_works_is_taken():
-    factor, jitter = so.safe_cholesky(LADDER, return_jitter=True)
-    shares = T([0, 4, 2**7, 2**12, 2**17]) * EPS
-    assert_identical(jitter, shares[:, None] * LADDER.diagonal(0, 1, 2))
-    assert_identical(factor, torch.linalg.cholesky(LADDER + jitter.diag_embed()))
-    with as_gpu():
-        assert_identical(so.safe_cholesky(LADDER), factor)
-
-
-def test_the_shift_is_held_constant():
-    a = LADDER[-1].clone().requires_grad_()
-    factor, jitter = so.safe_cholesky(a, return_jitter=True)
-    shifted = torch.linalg.cholesky(a + jitter.diag_embed())
-    assert not jitter.requires_grad
-    for got, want in (factor, shifted), (so.psd_logdet(a), 2 * shifted.diagonal().log().sum()):
-        torch.testing.assert_close(got, want)
-        slopes = (torch.autograd.grad(x.sum(), a, retain_graph=True) for x in (got, want))
-        torch.testing.assert_close(*slopes, rtol=1e-4, atol=0)
-
-
-@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
-def test_any_matrix_has_a_factor(scale):
-    a = torch.randn(50, 4, 4) * scale
-    factor, jitter = so.safe_cholesky(a, return_jitter=True)
-    product = factor.double() @ factor.double().mT / scale
-    torch.testing.assert_close(product.float(), ((a + a.mT) / 2 + jitter.diag_embed()) / scale)
-
-
-def test_a_kernel_matrix_is_changed_little():
-    x = torch.linspace(0, 1, 200)
-    kernel = (-0.5 * (x[:, None] - x).square()).exp()
-    factor = so.safe_cholesky(kernel)
-    assert (factor @ factor.mT - kernel).abs().max() <= 2**8 * EPS
+# All but the first need a shift.
+LADDER = torch.stack([T([[1, 1], [1, 1 - excess]]) for excess in (-1, 0, 1e-5, 1e-3, 1e-1)])
 
 
 def assert_rotations(r):

@@ -9,7 +9,7 @@ from hypothesis import given
 from torch.testing import assert_close
 
 import safeops as so
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 
 from ..floats import assert_identical
 from .support import evaluate, layouts
@@ -21,7 +21,7 @@ REDUCTIONS = ["mean", "sum", "none"]
 @pytest.fixture(params=["shortcut", "definition"])
 def formula(request, monkeypatch):
     if request.param == "definition":
-        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+        monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
 
 
 def _batch(shape):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import safeops as so
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 
 from ..floats import assert_identical
 from .support import MASKED, call, evaluate, layouts, row_by_row
@@ -23,7 +23,7 @@ def test_equals_the_plain_operator_on_the_kept_elements(name, layout):
     expected = evaluate(lambda x: row_by_row(name, x, mask, dim), x)
     assert_close(evaluate(lambda x: call(name, x, mask, dim), x), expected)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shortcuts, "apply_to", lambda *_: False)
+        patch.setattr(shortcuts, "accepts", lambda *_: False)
         assert_close(evaluate(lambda x: call(name, x, mask, dim), x), expected)
 
 

@@ -21,5 +21,6 @@ def test_gradcheck(spec, device, request):
     inputs = [x.requires_grad_() for x in inputs]
     # The fast mode compares along a random direction, and not entry by entry.
     how = {"check_batched_grad": True, "fast_mode": not request.config.getoption("--exhaustive")}
-    assert torch.autograd.gradcheck(spec.bound(extras), inputs, check_forward_ad=True, **how)
-    assert torch.autograd.gradgradcheck(spec.bound(extras), inputs, check_fwd_over_rev=True, **how)
+    call = (lambda a: spec.call((a + a.mT) / 2)) if spec.reads_one_triangle else spec.bound(extras)
+    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, **how)
+    assert torch.autograd.gradgradcheck(call, inputs, check_fwd_over_rev=True, **how)

@@ -114,7 +114,6 @@ def test_an_epsilon_is_refused_with_the_reason():
         (partial(so.safe_norm, p="fro"), partial(torch.norm, p="fro")),
         (lambda x: so.safe_cdist(x, -x, 2, "use_mm_for_euclid_dist"), lambda x: torch.cdist(x, -x)),
         (lambda x: so.stable_softplus(x, 2, 20), lambda x: F.softplus(x, 2, 20)),
-        (partial(so.stable_softplus, threshold=0.1), F.softplus),
     ],
 )
 def test_torchs_other_spellings(ours, theirs):

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..floats import assert_identical, is_half
-from ..paths import is_fused
+from ..paths import intermediates, is_fused
 
 
 def _result_dtype(spec, dtype):
@@ -143,10 +143,10 @@ def test_backward_keeps_only_the_inputs_and_row_values(spec, path, device):
     assert all(x.numel() <= 50 for x in saved if x.data_ptr() not in given)
     has_kernels = spec.fused or (spec.fused_on_gpu and device == "cuda")
     assert is_fused(value) == (path == "fused" and has_kernels)
-    assert not value.grad_fn.work[1], "something went around the hooks"
+    assert not intermediates(value), "something went around the hooks"
     if is_fused(value):
         value = spec.call(*inputs, *extras)
-        statistics = [x for x in value.grad_fn.work[1] if x.data_ptr() != value.data_ptr()]
+        statistics = [x for x in intermediates(value) if x.data_ptr() != value.data_ptr()]
         # A segment operator has a row for each group.
         assert all(x.numel() <= (4 if spec.fused else 4 * (50 // 8 + 2)) for x in statistics)
         assert not spec.core or len(statistics) <= 1

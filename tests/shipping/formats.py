@@ -15,6 +15,11 @@ class Model(torch.nn.Module):
         return self.function(*tensors)
 
 
+def need_torchscript():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
+
+
 def _any_size(examples):
     return (tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in examples),)
 
@@ -43,10 +48,11 @@ def onnx(function, examples):
     return _session(program.model_proto.SerializeToString())
 
 
-def onnx_by_tracing(function, examples):
+def onnx_by_tracing(function, examples, *, any_size=True):
     pytest.importorskip("onnx")
+    need_torchscript()
     file, axes = io.BytesIO(), {f"x{i}": list(range(x.ndim)) for i, x in enumerate(examples)}
-    names = list(axes)
+    names, axes = list(axes), axes if any_size else None
     torch.onnx.export(
         Model(function), examples, file, input_names=names, dynamic_axes=axes, dynamo=False
     )
@@ -54,6 +60,7 @@ def onnx_by_tracing(function, examples):
 
 
 def trace(function, examples):
+    need_torchscript()
     file = io.BytesIO()
     with torch.no_grad():
         torch.jit.save(torch.jit.trace(Model(function), examples, check_trace=False), file)

@@ -3,11 +3,13 @@
 import math
 
 import mpmath as mp
+import numpy as np
 import pytest
 import torch
+from scipy.special import log_softmax
 
 import safeops as so
-from safeops._engine import shortcuts
+from safeops._engine.backends import shortcuts
 
 from ..floats import ulp_error
 from ..rules.test_3_edges import assert_matches
@@ -28,7 +30,7 @@ FORMATS = [
 @pytest.fixture(autouse=True)
 def _by_the_definition(monkeypatch):
     """A shortcut rounds differently where terms cancel."""
-    monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+    monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
 
 
 def _operands(spec, shape, dtype):
@@ -72,14 +74,34 @@ def test_values(spec, ship, dtype):
             assert_matches(shipped(*operands), edge.value, edge)
 
 
-@sampled
-def test_a_trace_has_the_gradient_inside_the_domain(spec):
-    inputs, extras = spec.ordinary(torch.float64)
-    traced = formats.trace(spec.call, (*inputs, *extras))
-    value = traced(*(x.requires_grad_() for x in inputs), *extras)
-    grad = torch.rand_like(value)
-    got = torch.autograd.grad(value, inputs, grad)
-    torch.testing.assert_close(got, spec.evaluate(inputs, extras, grad)[1])
+@sampled("segment_amax")
+@pytest.mark.specs(where=lambda spec: spec.fused or not spec.batched)
+def test_the_older_onnx_exporter_with_fixed_sizes(spec):
+    inputs, extras = spec.ordinary()
+    shipped = formats.onnx_by_tracing(spec.call, (*inputs, *extras), any_size=False)
+    exact = spec.scipy(*(x.numpy() for x in (*inputs, *extras)))
+    assert shipped(*inputs, *extras).numpy() == pytest.approx(exact, rel=1e-4, abs=1e-5)
+
+
+def test_the_older_onnx_exporter_where_axes_are_moved():
+    def model(x, tokens):
+        return so.token_log_probs(x, tokens), so.safe_logcumsumexp(x, 0)
+
+    x, tokens = torch.randn(2, 5, 7), torch.randint(7, (2, 5))
+    picked = np.take_along_axis(log_softmax(x.numpy(), -1), tokens.numpy()[..., None], -1)[..., 0]
+    exact = torch.tensor(picked), torch.tensor(np.logaddexp.accumulate(x.numpy()))
+    shipped = formats.onnx_by_tracing(model, (x, tokens), any_size=False)
+    torch.testing.assert_close(shipped(x, tokens), exact)
+
+
+@sampled("matrix_to_rotvec")
+def test_a_trace_passes_torchs_own_check(spec):
+    """That traces the model again without grad mode, and compares the graphs."""
+    inputs, extras = spec.ordinary()
+    operands = *(x.requires_grad_() for x in inputs), *extras
+    formats.need_torchscript()
+    traced = torch.jit.trace(formats.Model(spec.call), operands)
+    torch.testing.assert_close(traced(*operands), spec.call(*operands))
 
 
 SHIPS = [formats.fx, formats.trace, formats.export, formats.onnx, formats.onnx_by_tracing]
@@ -106,3 +128,30 @@ def test_a_strict_export_keeps_the_check_of_values():
     assert exported(logits, torch.tensor([2, -100])).item() == pytest.approx(math.log(3))
     with pytest.raises(RuntimeError, match="cross_entropy"):
         exported(logits, torch.tensor([3, 0]))
+
+
+@pytest.mark.parametrize(
+    "ship",
+    [
+        formats.trace,
+        formats.onnx_by_tracing,
+        pytest.param(formats.onnx, marks=pytest.mark.exhaustive),
+    ],
+)
+@pytest.mark.parametrize(
+    ("function", "right", "wrong"),
+    [
+        (lambda w: so.masked_mean(torch.ones(2), w), [0.0, 1.0], [0.0, -1e9]),
+        (
+            lambda y: so.cross_entropy(torch.zeros(2, 3), y, label_smoothing=0.1),
+            [2, -100],
+            [2, -1],
+        ),
+        (lambda d: so.matrix_to_rotvec(d * torch.eye(3)), [1.0, 1, 1], [1.0, 1, -1]),
+    ],
+    ids=["additive mask", "class out of range", "reflection"],
+)
+def test_a_wrong_value_gives_nan_where_nothing_can_assert(function, right, wrong, ship):
+    shipped = ship(function, (torch.tensor(right),))
+    assert shipped(torch.tensor(right)).isfinite().all()
+    assert shipped(torch.tensor(wrong)).isnan().all()

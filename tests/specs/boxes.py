@@ -13,7 +13,7 @@ from ..floats import largest, random_floats, special_values
 from .record import Edge, Wrong, moved
 from .row_record import RowSpec
 
-BOX = [0.0, 0, 2, 1]
+BOX, DIAGONAL = [0.0, 0, 2, 1], math.sqrt(5)
 
 
 def random_boxes(count, generator):
@@ -80,10 +80,10 @@ def _written_out(a, b, eps):
 
 
 def _edges(dtype):
-    back, point = [0.5, 0.5, -0.5, -0.5], [1.0, 1, 1, 1]
+    back, point = [slope / DIAGONAL for slope in (0.5, 0.5, -0.5, -0.5)], [1.0, 1, 1, 1]
     return [
         # Inverted along both axes, about the target's centre.
-        Edge(([[3, 2.5, -1, -1.5]] * 2,), 9, (back,), ([BOX] * 2,)),
+        Edge(([[3, 2.5, -1, -1.5]] * 2,), 1 + 8 / DIAGONAL, (back,), ([BOX] * 2,)),
         Edge(([[1, 0.5, 1, 0.5]] * 2,), 1, (back,), ([BOX] * 2,)),
         Edge(([point] * 2,), 0, (0,), ([point] * 2,)),
     ]
@@ -104,6 +104,7 @@ SPECS = [
         ranges=((-1.5, 4),),
         scipy=lambda a, b: textbook_giou(a, b).mean(),
         exact=lambda a, b: textbook_giou(a, b).mean(),
+        inside=lambda a, b: a[..., :2] < a[..., 2:],
         cancels=True,
         edges=_edges,
         wrong=_wrong,

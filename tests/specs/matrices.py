@@ -49,8 +49,23 @@ def _scipy_at_least(a):
     return (a + scipy.linalg.polar(a)[1]) / 2
 
 
+def _mirrored(batch):
+    return torch.where(torch.ones(batch.shape[-2:]).tril() > 0, batch, batch.mT)
+
+
+def _semidefinite(batch):
+    """A matrix that is plainly indefinite is made diagonally dominant."""
+    batch = _mirrored(batch)
+    peaks = batch.abs().amax(-1)
+    scaled = batch.double() / peaks.double().amax(-1).clamp_min(5e-324)[:, None, None]
+    is_indefinite = torch.tensor(np.linalg.eigvalsh(scaled.nan_to_num(0).numpy())[:, 0] < -0.05)
+    dominant = (batch / 4).diagonal_scatter(peaks, 0, -2, -1)
+    return torch.where(is_indefinite[:, None, None], dominant, batch)
+
+
 def _symmetric(**fields):
-    defaults = {"hard": hard_inputs.definite, "drawn": strategies.symmetric(), "waits": True}
+    defaults = {"hard": hard_inputs.definite, "drawn": strategies.symmetric()}
+    defaults |= {"admitted": _mirrored, "waits": True}
     return MatrixSpec(ranges=(definite,), fused=False, **defaults | fields)
 
 
@@ -127,6 +142,7 @@ SPECS = [
         scipy=each_item(_scipy_at_least),
         exact_item=oracles.at_least(0),
         hard=hard_inputs.indefinite,
+        admitted=lambda x: x,
         drawn=strategies.symmetric(signs=(1, -1)).map(
             lambda hard: hard._replace(floor=abs(hard.inputs[0]).max())
         ),
@@ -182,7 +198,9 @@ SPECS = [
         call=so.safe_cholesky,
         scipy=each_item(lambda a: scipy.linalg.cholesky(a, lower=True)),
         exact_item=oracles.cholesky,
-        waits=False,
+        admitted=lambda x: x,
+        reads_one_triangle=True,
+        can_be_captured=True,
         edges=lambda dtype: [Edge((ZERO,), 0, (0,)), Edge((IDENTITY,), IDENTITY, (0.5,))],
         counterpart=torch.linalg.cholesky,
         naive=torch.linalg.cholesky,
@@ -194,7 +212,8 @@ SPECS = [
         scipy=each_item(lambda a: np.log(scipy.linalg.eigvalsh(a)).sum()),
         exact_item=oracles.logdet,
         drawn=strategies.symmetric(floor=1),
-        waits=False,
+        admitted=_semidefinite,
+        can_be_captured=True,
         edges=lambda dtype: [
             Edge((ZERO,), 4 * log(smallest(dtype)), (0,)),
             Edge((IDENTITY,), 0, (IDENTITY,)),

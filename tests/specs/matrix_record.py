@@ -66,7 +66,7 @@ class MatrixSpec(Spec):
         )
         ordinary = self.ordinary(dtype, shape=(200,))[0]
         for draw in draws:
-            yield moved(map(draw, ordinary), dtype, device), ()
+            yield moved((self.admitted(draw(x).to(dtype)) for x in ordinary), dtype, device), ()
 
     def signs(self, got, exact):
         if not self.has_free_signs:

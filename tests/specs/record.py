@@ -56,6 +56,8 @@ class Spec:
     exact: Callable
     #: Where `scipy` and `exact` hold, on float64 arrays.
     inside: Callable = lambda *_: True
+    #: Any input -> the like, less what the operator refuses as a wrong value.
+    admitted: Callable = lambda x: x
     #: dtype -> Edges, and for a loss dtype -> Wrongs.
     edges: Callable = none
     wrong: Callable | None = None
@@ -75,6 +77,10 @@ class Spec:
     core: bool = False
     #: Whether it waits for a CUDA device, as torch's own factorisation does.
     waits: bool = False
+    #: Whether it works in a CUDA graph all the same.
+    can_be_captured: bool = False
+    #: Whether, as `torch.linalg.cholesky`, it has derivatives only along symmetric matrices.
+    reads_one_triangle: bool = False
 
     #: What mpmath has answered, since every path asks the same.
     _known: dict = field(default_factory=dict, init=False, repr=False)

@@ -25,6 +25,13 @@ def _rotations(count, generator):
     return Rotation.from_rotvec(_vectors(count, generator)).as_matrix()
 
 
+def _without_reflections(x):
+    """A matrix that is nearly a reflection is negated."""
+    wide = x.double()
+    is_orthogonal = (wide @ wide.mT - torch.eye(3).to(wide)).abs().amax((1, 2)) < 0.1
+    return torch.where((is_orthogonal & (wide.det() < 0))[:, None, None], -x, x)
+
+
 def _edge(inputs, value, gradients):
     """In an ordinary batch, so that it needs no kernel or graph of its own."""
     return Edge(tuple(np.stack([x] * 3) for x in inputs), value, gradients)
@@ -112,6 +119,7 @@ SPECS = [
     ),
     MatrixSpec(
         name="matrix_to_rotvec",
+        admitted=_without_reflections,
         call=so.matrix_to_rotvec,
         ranges=(_rotations,),
         scipy=lambda r: Rotation.from_matrix(r).as_rotvec(),
@@ -127,6 +135,7 @@ SPECS = [
     ),
     MatrixSpec(
         name="rotation_angle",
+        admitted=_without_reflections,
         call=so.rotation_angle,
         ranges=(_rotations, _rotations),
         scipy=_scipy_angle,

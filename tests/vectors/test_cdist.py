@@ -10,7 +10,8 @@ from scipy.spatial import distance
 
 import safeops as so
 from safeops._cpu import distances, gram
-from safeops._engine import pairs, shortcuts
+from safeops._engine import pairs
+from safeops._engine.backends import shortcuts
 
 from ..floats import assert_identical, largest
 from .allocations import allocated
@@ -24,7 +25,7 @@ def method(request, monkeypatch):
         monkeypatch.setattr(module, name, 2**12 if module is pairs else 2**8)
     monkeypatch.setattr(distances, "_FEW", 0)
     if request.param == "definition":
-        monkeypatch.setattr(shortcuts, "apply_to", lambda *_: False)
+        monkeypatch.setattr(shortcuts, "accepts", lambda *_: False)
 
 
 def direct(x, y, p=2, squared=False):

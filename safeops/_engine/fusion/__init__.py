@@ -1,7 +1,5 @@
 """The fused path, and the switch that says where it is taken."""
 
-from __future__ import annotations
-
 import os
 from contextlib import AbstractContextManager
 from typing import Literal
@@ -68,9 +66,10 @@ def set_fusion(mode: Literal["auto", "on", "off"]) -> AbstractContextManager[Non
     tensor([2., 0.])
 
     Args:
-        mode: ``"auto"``, the default, fuses on CUDA. If a kernel fails there, one warning gives
-            the cause and the call runs unfused. ``"on"`` fuses on the CPU too, and a kernel that
-            fails is an error. ``"off"`` never fuses.
+        mode: ``"auto"``, the default, fuses on CUDA: a call on 2**22 elements or more at once,
+            and smaller ones from an operator's 1,000th. If a kernel fails there, one warning gives
+            the cause and the call runs unfused. ``"on"`` fuses every call, on the CPU too, and a
+            kernel that fails is an error. ``"off"`` never fuses.
 
     Returns:
         A context manager that puts the previous setting back on exit.

@@ -7,8 +7,6 @@ Each round of reductions computes its terms anew from the inputs. Inductor would
 two rounds share, and its own way to split a long axis would store them even for one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from .. import compat
+from . import toolchain
 from .tiling import LONGEST_COLUMN, LONGEST_ROW, ROW_CHUNK, Bucket
 
 aten = torch.ops.aten
@@ -69,7 +67,7 @@ def _finish(reduce: Any, partial: Tensor, axes: list[int]) -> Tensor:
     if reduce is not aten.sum.dim_IntList or partial.dtype is not torch.float32:
         return reduce(partial, axes, True)
     # Unless it is stored, each element that uses the sum would round it again.
-    return compat.store_op()(partial.double().sum(axes, keepdim=True).float())
+    return toolchain.store_op()(partial.double().sum(axes, keepdim=True).float())
 
 
 def _reduced_axes(node: Any) -> list[int]:

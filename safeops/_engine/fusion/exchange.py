@@ -1,10 +1,8 @@
-"""Lets a kernel stop for a collective.
+"""Lets a compiled kernel make a collective between two of its loops.
 
 A rank whose kernel failed, or whose batch is empty, takes the plain path while the others fuse.
 So a kernel makes the very collectives that the plain formulas do, in their order and layout.
 """
-
-from __future__ import annotations
 
 import contextlib
 import threading
@@ -14,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from .. import private
+from . import toolchain
 from .layout import Layout
 
 #: Stands for the process group in a kernel, which thus serves any.
@@ -22,7 +21,7 @@ ANY_GROUP = "any"
 
 
 class _Running(threading.local):
-    #: None in a trial, which other ranks know nothing of.
+    #: None while a kernel is probed, which other ranks take no part in.
     call: tuple[str, Layout] | None = None
 
 
@@ -44,7 +43,7 @@ def _exchange(x: Tensor, reduction: str, after: Tensor | None) -> Tensor:
     if _running.call:
         group, layout = _running.call
         in_order = layout.in_axes(result)
-        in_order.copy_(compat.all_reduce(in_order, reduction, group))
+        in_order.copy_(private.all_reduce(in_order, reduction, group))
     return result
 
 
@@ -62,7 +61,7 @@ class Chain:
         self.end: list[Tensor] = []
 
     def decompositions(self) -> dict[Any, Callable[..., Tensor]]:
-        reduce, wait = compat.collective_ops()
+        reduce, wait = toolchain.collective_ops()
         return {reduce: self._link, wait: lambda x: x}
 
     def _link(self, x: Tensor, reduction: str, group: str) -> Tensor:

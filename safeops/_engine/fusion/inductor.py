@@ -25,7 +25,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 
-from .. import compat
+from . import toolchain
+from .cache import Run
 from .tiling import ALIGNMENT, Bucket
 
 
@@ -33,9 +34,9 @@ from .tiling import ALIGNMENT, Bucket
 def session(options: dict[str, Any], device: torch.device, huge: bool) -> Iterator[Session]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(config.patch(options))
-        stack.enter_context(compat.compiling_for(device))
+        stack.enter_context(toolchain.compiling_for(device))
         if huge:
-            # Inductor goes by the hints, and hints that large would spoil its tilings.
+            # Inductor goes by the hints, and hints that large would give bad tilings.
             never = staticmethod(lambda *_: False)
             stack.enter_context(mock.patch.object(SIMDScheduling, "can_use_32bit_indexing", never))
         yield Session(f"safeops {huge}")
@@ -48,17 +49,17 @@ class Session:
         self._cache_tag = cache_tag
         self._shapes = symbolic_shapes.ShapeEnv()
         self._fake_mode = FakeTensorMode(shape_env=self._shapes)
-        self._buckets: list[Bucket] = []
+        self.symbols: dict[Any, Bucket] = {}
 
     def size(self, bucket: Bucket) -> Any:
         """A new symbol for any size in the bucket, unless that holds only one."""
         if bucket.least == bucket.most:
             return bucket.least
-        source = ConstantSource(f"size{len(self._buckets)}")
-        self._buckets.append(bucket)
+        source = ConstantSource(f"size{len(self.symbols)}")
         symbol: Any = self._shapes.create_symbol(
             bucket.hint, source, symbolic_shapes.DimDynamic.DYNAMIC
         )
+        self.symbols[symbol] = bucket
         self._shapes.constrain_symbol_range(symbol, bucket.least, bucket.most)
         size = self._shapes.create_symintnode(symbol, hint=bucket.hint, source=source)
         if bucket.aligned:
@@ -95,7 +96,7 @@ class Session:
         proxy_tensor.track_tensor_tree(list(examples), inputs, constant=None, tracer=tracer)
         table = {
             **select_decomp_table(),
-            **compat.mended_decompositions(),
+            **toolchain.exact_decompositions(),
             **(decompositions or {}),
         }
         with (
@@ -111,8 +112,8 @@ class Session:
 
     def compile(
         self, module: GraphModule, examples: Sequence[Any]
-    ) -> tuple[Callable[[list[Any]], Sequence[Tensor]], list[Tensor]]:
-        """The kernel, and its fake results."""
+    ) -> tuple[Run, list[Tensor], str | None, tuple[int, ...]]:
+        """The kernel, its fake results, and `Code.source` and `Code.aligned`."""
         output: Any = module.graph.output_node()
         results = [node.meta["val"] for node in output.args[0]]
         # Without these two, Inductor may pad or reorder the results' strides.
@@ -122,12 +123,13 @@ class Session:
         offsets = [x.storage_offset() for x in examples if isinstance(x, Tensor)]
         compiler_config: Any = torch.compiler.config
         with (
-            compiler_config.patch(cache_key_tag=f"{self._cache_tag} {self._buckets} {offsets}"),
+            compiler_config.patch(cache_key_tag=f"{self._cache_tag} {self.symbols} {offsets}"),
             tracing(TracingContext(self._fake_mode)),
             V.set_fake_mode(self._fake_mode),
         ):
             compiled: Any = compile_fx_inner(module, examples, is_inference=True)
-        return compiled.current_callable, results
+        source = None if compiled.constants else compiled.source_code
+        return compiled.current_callable, results, source, tuple(compiled.inputs_to_check)
 
 
 def without_repeats(module: GraphModule) -> GraphModule:

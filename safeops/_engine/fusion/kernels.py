@@ -1,13 +1,13 @@
 """Builds and tries each kernel once per process, and decides what follows if that fails."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import os
+import re
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,13 +18,19 @@ from torch import Tensor
 
 from .. import compat
 from ..definition import Operator
-from . import probe
+from . import probe, toolchain
 from .layout import Form
-from .request import Request
+from .request import Request, compiled_options
 
-# So many seconds of compiling pass before someone at a terminal is told why they wait.
-_PATIENCE = 3.0
+# So many seconds of compiling pass in a process before its user is told why they wait.
+_NOTICE_AFTER = 3.0
 _TO_TURN_OFF = 'call safeops.set_fusion("off") or set SAFEOPS_FUSION=off'
+
+# What only a change to the installation would mend.
+_TOOL_IS_MISSING = re.compile(
+    r"ImportError|ModuleNotFoundError|InvalidCxxCompiler|TritonMissing|GPUTooOld|C compiler"
+    r"|Python\.h|libcuda|CalledProcessError: Command '\['\S*(cc|clang)"
+)
 
 
 class NotNow(Exception):
@@ -36,6 +42,8 @@ class Kernel:
 
     run: Callable[[list[Any]], Sequence[Tensor]]
     results: tuple[Form, ...]
+    #: Of a forward kernel: `Request.structure`.
+    structure: Any
 
     def __init__(self, op: Operator, request: Request) -> None:
         self.op, self.request = op, request
@@ -43,6 +51,8 @@ class Kernel:
 
     def build(self, strict: bool) -> bool:
         """Whether the kernel is there."""
+        if not (strict or self.is_built or _hopeless.isdisjoint(self._kinds())):
+            return False
         if not self.is_built:
             self._attempt("compile", self._build, strict)
         return self.is_built and (strict or not self.has_failed)
@@ -56,8 +66,11 @@ class Kernel:
     def give_up(self, verb: str, error: Exception, strict: bool) -> None:
         self.is_trusted, self.has_failed = False, True
         reason = _reason(error)
+        is_general = _TOOL_IS_MISSING.search("".join(traceback.format_exception(error, limit=0)))
+        if is_general or verb == "compile":
+            _hopeless.add(self._kinds()[not is_general])
         failure = f"{self.op.name}: could not {verb} its fused kernel ({reason})."
-        if verb == "compile" and not isinstance(error, compat.UnsupportedError):
+        if verb == "compile" and not isinstance(error, toolchain.UnsupportedError):
             cpu = "a C++ compiler (g++, or the one that CXX names)"
             needs = "Triton, a C compiler and Python.h" if self.request.gpu else cpu
             failure += f" Fusion needs {needs}."
@@ -69,6 +82,11 @@ class Kernel:
                 f"safeops.{failure} Calls that meet this run unfused, which is as right but "
                 f"slower. To stop safeops from trying, {_TO_TURN_OFF}."
             )
+
+    def _kinds(self) -> tuple[object, object]:
+        """Its device, and all that it shares with the kernels for other sizes."""
+        request = self.request
+        return request.device, (type(self.op), request.device, request.call.dtype, request.wanted)
 
     def _attempt(self, verb: str, step: Callable[[bool], None], strict: bool) -> None:
         if self.has_failed and not strict:
@@ -92,17 +110,16 @@ class Kernel:
 
     def _build(self, strict: bool) -> None:
         if not self.is_built:
-            compat.check_support(self.request.device, self._dtypes())
-            self.run, self.results = _build_in_any_cache(self.op, self.request, strict)
+            dtypes = {self.request.call.dtype, *(form.dtype for form in self.request.tensor_forms)}
+            toolchain.check_support(self.request.device, dtypes)
+            built = _build_in_any_cache(self.op, self.request, strict)
+            self.run, self.results, self.structure, _ = built
             self.is_built, self.is_trusted, self.has_failed = True, not self.request.gpu, False
-
-    def _dtypes(self) -> set[torch.dtype]:
-        return {self.request.call.dtype, *(form.dtype for form in self.request.tensor_forms)}
 
     def _try_out(self, arguments: list[Any]) -> None:
         if self.is_trusted:
             return
-        with _cache_in(_spare_cache), compat.free_to_wait(), torch.no_grad():
+        with _cache_in(_spare_cache), toolchain.free_to_wait(), torch.no_grad():
             # Inductor tunes a kernel on its first launch, which should have a real size.
             self.run([*arguments])
             probe.compare(self.op, self.request, self.run, self.results, arguments)
@@ -111,6 +128,9 @@ class Kernel:
 
 _kernels: dict[tuple[Any, ...], Kernel] = {}
 _told: set[str] = set()
+# The devices and kinds of kernel for which a compile has failed.
+_hopeless: set[object] = set()
+_seconds_waited = 0.0
 _lock = threading.Lock()
 _spare_cache: tempfile.TemporaryDirectory[str] | None = None
 
@@ -126,8 +146,7 @@ if hasattr(os, "register_at_fork"):
 
 def kernel(op: Operator, request: Request, strict: bool) -> Kernel | None:
     """The built kernel, or None if it has failed."""
-    key = (type(op), request, *(float if type(x) is float else x for x in vars(op).values()))
-    found = _kernels.setdefault(key, Kernel(op, request))
+    found = _kernels.setdefault((type(op), request, compiled_options(op)), Kernel(op, request))
     return found if found.build(strict) else None
 
 
@@ -164,12 +183,12 @@ def _build_in_any_cache(op: Operator, request: Request, strict: bool) -> Any:
 def _build_apart(
     op: Operator, request: Request, strict: bool, cache: tempfile.TemporaryDirectory[str] | None
 ) -> Any:
-    compat.pin_device_guard()
+    toolchain.pin_device_guard()
     # A new thread has none of the caller's autocast, inference mode, hooks or torch modes.
     with (
         _cache_in(cache),
         _telling_why_it_takes_long(),
-        compat.compiling_alone() as alone,
+        toolchain.compiling_alone() as alone,
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
         if not (alone or strict):
@@ -178,31 +197,39 @@ def _build_apart(
 
 
 def _compile(op: Operator, request: Request) -> Any:
-    from . import compiler
+    from . import cache
 
-    return compiler.build(op, request)
+    def build() -> cache.Built:
+        from . import compiler  # which takes seconds to import
+
+        return compiler.build(op, request)
+
+    return cache.load_or_build(op, request, build)
 
 
 def _cache_in(cache: tempfile.TemporaryDirectory[str] | None) -> Any:
-    return compat.inductor_cache_in(cache.name) if cache else contextlib.nullcontext()
+    return toolchain.inductor_cache_in(cache.name) if cache else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _telling_why_it_takes_long() -> Any:
-    timer = threading.Timer(_PATIENCE, _tell_why_it_takes_long)
+    global _seconds_waited
+    start = time.monotonic()
+    timer = threading.Timer(max(_NOTICE_AFTER - _seconds_waited, 0.5), _tell_why_it_takes_long)
     timer.start()
     try:
         yield
     finally:
         timer.cancel()
+        _seconds_waited += time.monotonic() - start
 
 
 def _tell_why_it_takes_long() -> None:
-    if "waiting" not in _told and sys.stderr and sys.stderr.isatty():
+    if "waiting" not in _told and sys.stderr:
         _told.add("waiting")
         print(
-            "safeops is compiling a kernel, as it does at each operator's first call. Later runs "
-            "load them from disk. SAFEOPS_FUSION=off runs without them.",
+            "safeops is compiling or loading kernels. A new one takes a few seconds, and is then "
+            "kept on disk. SAFEOPS_FUSION=off runs without them.",
             file=sys.stderr,
         )
 

@@ -5,19 +5,17 @@ alike merge into a block. An elementwise call on equal shapes is then one block,
 A gap, as in `logits[:, :-1]`, starts a new block, so that the tensor is read where it lies.
 """
 
-from __future__ import annotations
-
 import copy
 import enum
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from .. import compat, fusion
+from .. import fusion, private
 from .tiling import HUGE
 
 
@@ -67,8 +65,8 @@ class Geometry(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Intake(NamedTuple):
-    """How one tensor gets into its kernel's form."""
+class Adapter(NamedTuple):
+    """The copy or view, if any, that gives a tensor the `Form` that its kernel expects."""
 
     form: Form
     copy_as: Geometry | None
@@ -86,8 +84,8 @@ class Intake(NamedTuple):
             x, dtype = x.view(dtype=torch.uint8), form.bools_as
         if copy_as:
             dense = torch.empty_strided(*copy_as, dtype=dtype, device=x.device)
-            x = dense.copy_(compat.reinterpret(x, copy_as.sizes, x.stride()))
-        return compat.reinterpret(x, *view_as) if view_as else x
+            x = dense.copy_(private.reinterpret(x, copy_as.sizes, x.stride()))
+        return private.reinterpret(x, *view_as) if view_as else x
 
 
 class Layout:
@@ -125,15 +123,15 @@ class Layout:
     def block_sizes(self) -> list[int]:
         return [math.prod(self.size[axis] for axis in block) for block in self.blocks]
 
-    def resized(self, axis: int, size: int) -> Layout:
+    def resized(self, axis: int, size: int) -> Self:
         other = copy.copy(self)
         other.size = {**self.size, axis: size}
         return other
 
-    def intake(self, x: Tensor, axes: Sequence[int] | None = None) -> Intake:
+    def adapter(self, x: Tensor, axes: Sequence[int] | None = None) -> Adapter:
         """`axes` are the call's axes that x has, by default the last ones."""
         if axes is None and not x.ndim:
-            return Intake(Form(x.dtype, ()), None, None)
+            return Adapter(Form(x.dtype, ()), None, None)
         axes = range(-x.ndim, 0) if axes is None else axes
         along = {axis: _extent(x, own) for own, axis in enumerate(axes, -x.ndim)}
         found = [{along.get(axis, Extent.ONE) for axis in block} for block in self.blocks]
@@ -152,7 +150,7 @@ class Layout:
         steps = iter(pitches.values())
         view = Geometry(*form.geometry(self.block_sizes, lambda _: next(steps)))
         as_is = in_place and view == (x.shape, x.stride())
-        return Intake(
+        return Adapter(
             form, None if in_place else dense, None if as_is else view, (*pitches.values(),)
         )
 
@@ -166,7 +164,7 @@ class Layout:
     def in_axes(self, x: Tensor) -> Tensor:
         """A view, with the call's axes, of a contiguous tensor that has the blocks for axes."""
         extents = [Extent.ONE if size == 1 else Extent.FULL for size in x.shape]
-        return compat.reinterpret(x, *self.dense(extents, list(self.size)))
+        return private.reinterpret(x, *self.dense(extents, list(self.size)))
 
     def dense(self, extents: Sequence[Extent], axes: Sequence[int]) -> Geometry:
         """The geometry, along `axes`, of a tensor that is stored as the blocks are."""

@@ -1,9 +1,7 @@
-"""Holds a new GPU kernel to the plain formulas, since it may meet a GPU that nobody has tried.
+"""Compares a new GPU kernel with the plain formulas, since its GPU may be an untested one.
 
 This looks for arithmetic that is broken, not for last bits.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import derivatives, dtypes, rules
-from ..definition import Operator
+from ..definition import Operator, statistics_of
 from ..rules import promote
+from ..trees import tree_leaves
 from .layout import Extent, Form
 from .request import Request
 from .tiling import ALIGNMENT, Bucket
@@ -38,22 +37,22 @@ def compare(
     """Raises unless they agree. Masks, indices and options come from the `real` arguments."""
     forms = request.tensor_forms
     call, options = request.call, list(real[len(forms) :])
-    # Where elements meet, an extreme one would hide the others, or cancel with them.
-    are_apart = not call.dims and (
+    # In a reduction, an extreme element would hide the others, or cancel with them.
+    is_pointwise = not call.dims and (
         not request.wanted or all(Extent.ONE not in form.extents for form in results)
     )
-    sizes = _small_sizes(request.buckets, 256 if are_apart else 2 * ALIGNMENT)
+    sizes = _small_sizes(request.buckets, 256 if is_pointwise else 2 * ALIGNMENT)
     binned = list(sizes)
     if call.segments is not None:
         binned[call.dims[0]] = options[-1] = 3
 
-    for hard in (are_apart,) if are_apart else (False, True):
+    for hard in (is_pointwise,) if is_pointwise else (False, True):
         arguments = []
         for position, (form, x) in enumerate(zip(forms, real, strict=False)):
             small = _empty(form, binned if form.binned else sizes, x)
             is_input = position < len(op.arguments)
             if is_input or (request.wanted and position == len(forms) - 1):
-                _fill(small, position, _values(form.dtype, hard and is_input, are_apart))
+                _fill(small, position, _values(form.dtype, hard and is_input, is_pointwise))
             elif position < len(forms) - len(request.incoming):
                 corner = _corner(x, small.shape)
                 # Class 0 and group 0 are there however small the probe is.
@@ -61,20 +60,19 @@ def compare(
             arguments.append(small)
         expected = _expect(op, request, [*arguments, *options])
         for got, want in zip(run([*arguments, *options]), expected, strict=False):
-            _check(op.name, got.reshape(want.shape), want, are_apart)
+            _check(op.name, got.reshape(want.shape), want, is_pointwise)
 
 
 def _expect(op: Operator, request: Request, arguments: list[Any]) -> list[Tensor]:
     """The plain results. For a backward kernel, this also fills in the statistics."""
     op, call, operands, incoming = request.unpack(op, arguments)
     call = call._replace(group=None)
-    with dtypes.without_headroom(request.narrow):
-        if not request.wanted:
-            return [rules.value(op, call, operands)[0]]
-        statistics = op.statistics(call, *promote(call, operands))
-        for place, statistic in zip(incoming, statistics, strict=False):
-            place.copy_(statistic)
-        return derivatives.gradients(op, call, request.wanted, incoming[-1], operands, statistics)
+    if not request.wanted:
+        return [rules.value(op, call, operands)[0]]
+    statistics = statistics_of(op, call, promote(call, operands))
+    for place, statistic in zip(incoming, tree_leaves(statistics), strict=False):
+        place.copy_(statistic)
+    return derivatives.gradients(op, call, request.wanted, incoming[-1], operands, statistics)
 
 
 def _small_sizes(buckets: Sequence[Bucket], innermost: int) -> list[int]:
@@ -97,10 +95,10 @@ def _empty(form: Form, sizes: Sequence[int], like: Tensor) -> Tensor:
     return torch.empty_strided(*geometry, dtype=like.dtype, device=like.device)
 
 
-def _values(dtype: torch.dtype, hard: bool, are_apart: bool) -> Sequence[float]:
+def _values(dtype: torch.dtype, hard: bool, is_pointwise: bool) -> Sequence[float]:
     if not hard:
         return _MODERATE
-    if not are_apart:
+    if not is_pointwise:
         return (*_MODERATE, -math.inf, *_MODERATE, *_MODERATE, *_MODERATE, math.nan, 0.25)
     tiny, largest = dtypes.SMALLEST_NORMAL[dtype], dtypes.LARGEST[dtype]
     return (*_MODERATE, tiny / 4, tiny**0.25, 30.0, -30.0, largest, math.inf, -math.inf, math.nan)
@@ -119,11 +117,11 @@ def _store(x: Tensor, values: Tensor) -> None:
     x[distinct].copy_(values[distinct])
 
 
-def _check(name: str, got: Tensor, want: Tensor, are_apart: bool) -> None:
+def _check(name: str, got: Tensor, want: Tensor, is_pointwise: bool) -> None:
     tolerance = max(_TOLERANCE, 4 * torch.finfo(want.dtype).eps)
     floor = 16 * dtypes.SMALLEST[want.dtype]
     got, want = got.double(), want.double()
-    if not are_apart:
+    if not is_pointwise:
         # A fill may be as large as the dtype allows.
         size = want.abs().nan_to_num(0)
         floor = tolerance * max(1.0, size.where(size < 6e4, 0).max().item())

@@ -1,8 +1,6 @@
 """What a kernel is built for, and how its arguments reach the formulas."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor
 
 from ..call import Call
 from ..definition import Operator
+from ..trees import tree_map
 from .layout import Form
 from .tiling import Bucket
 
@@ -27,8 +26,6 @@ class Request(NamedTuple):
     buckets: tuple[Bucket, ...]
     device: torch.device
     gpu: bool
-    #: Whether the formulas do without a wider dtype than they compute in.
-    narrow: bool
     #: Whether a GPU kernel needs 64-bit indices.
     huge: bool
     threaded: bool
@@ -36,6 +33,8 @@ class Request(NamedTuple):
     #: For a backward kernel: the inputs to differentiate; what forward kept, and the gradient.
     wanted: tuple[int, ...] = ()
     incoming: tuple[Form, ...] = ()
+    #: The operator's statistics, with `...` in place of each tensor.
+    structure: Any = None
 
     @property
     def tensor_forms(self) -> list[Form]:
@@ -51,7 +50,7 @@ class Request(NamedTuple):
         operands: list[Any] = [None if form is None else next(given) for form in self.forms]
         options = dict(zip(float_options(op), arguments[len(forms) :], strict=False))
         if self.gpu:
-            # A product with it is computed within the kernel, where a copy would be a launch.
+            # Multiplying moves a CPU scalar to the GPU within the kernel. A copy would be a launch.
             options = {k: x * operands[0].new_ones((), dtype=x.dtype) for k, x in options.items()}
         if call.segments is not None:
             call = call._replace(segments=arguments[-1])
@@ -61,3 +60,14 @@ class Request(NamedTuple):
 def float_options(op: Operator) -> list[str]:
     """The options that are arguments of a kernel, rather than compiled in."""
     return [name for name, value in vars(op).items() if type(value) is float]
+
+
+def compiled_options(op: Operator) -> tuple[Any, ...]:
+    """The others, with `float` in the place of each of those."""
+    return tuple(float if type(value) is float else value for value in vars(op).values())
+
+
+def unflatten(structure: Any, tensors: Iterable[Tensor]) -> Any:
+    """Statistics from a kernel's list of tensors."""
+    remaining = iter(tensors)
+    return tree_map(lambda _: next(remaining), structure)

@@ -4,15 +4,13 @@ Inductor inlines a row's value into the loop over its elements, and the C++ comp
 out again, since the loop's stores might change what it reads. A stored value is computed once.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from .. import compat
+from . import toolchain
 
 # Costs are in additions. Below this, computing a value again is as cheap as another loop.
 _WORTH_STORING = 4
@@ -20,7 +18,7 @@ _COSTS = dict.fromkeys(("div", "reciprocal", "sqrt", "rsqrt", "pow"), _WORTH_STO
 _COSTS |= dict.fromkeys(("exp", "exp2", "log", "log2", "log1p"), _WORTH_STORING)
 _COSTS |= dict.fromkeys(("scalar_tensor", "full", "expand"), 0)
 # A formula of more steps than this, counting each as often as it is used.
-_TANGLED = 40
+_LONG_FORMULA = 40
 _ALREADY_STORED = ("sum", "amax")
 
 
@@ -40,7 +38,7 @@ def hoist_row_values(module: GraphModule, slow: torch.dtype | None = None) -> No
     module.recompile()
 
 
-def store_tangles(module: GraphModule) -> None:
+def store_long_formulas(module: GraphModule) -> None:
     """Stores a value that has several uses and a long formula. It stays in the same loop.
 
     Inductor walks an inlined formula once for each use, which takes it exponential time.
@@ -48,17 +46,17 @@ def store_tangles(module: GraphModule) -> None:
     graph = module.graph
     steps: dict[Node, int] = {}
     for node in list(graph.nodes):
-        if not _is_inlined(node) or node.target is compat.store_op() or _loops(node) < 1:
+        if not _is_inlined(node) or node.target is toolchain.store_op() or _loops(node) < 1:
             continue
         steps[node] = 1 + sum(steps.get(x, 0) for x in node.all_input_nodes)
-        if steps[node] > _TANGLED and len(node.users) > 1 and _dtype(node) is not torch.bool:
+        if steps[node] > _LONG_FORMULA and len(node.users) > 1 and _dtype(node) is not torch.bool:
             _store_for(list(node.users), node)
     module.recompile()
 
 
 def _store_for(users: list[Node], node: Node) -> None:
     with node.graph.inserting_after(node):
-        stored = node.graph.call_function(compat.store_op(), (node,))
+        stored = node.graph.call_function(toolchain.store_op(), (node,))
     stored.meta.update(node.meta)
     for user in users:
         user.replace_input_with(node, stored)
@@ -70,7 +68,7 @@ def hoist_into_one_loop(module: GraphModule) -> None:
     Inductor joins the loops over the rows only if none of them is vectorised.
     """
     hoist_row_values(module)
-    graph, store = module.graph, compat.store_op()
+    graph, store = module.graph, toolchain.store_op()
     for user in [node for node in graph.nodes if node.op == "output" or node.target is store]:
         for node in user.all_input_nodes:
             if _is_inlined(node) and _loops(node) == 1 and node.meta["val"].is_floating_point():
@@ -80,7 +78,7 @@ def hoist_into_one_loop(module: GraphModule) -> None:
 
 
 def _unvectorised(node: Node) -> Node:
-    """The same value by way of int16, which has no vector code: 1 comes off only a NaN."""
+    """`x - int16(x != x)`, which equals x, and has no vector code because of the int16."""
     value, convert = node.meta["val"], torch.ops.prims.convert_element_type.default
 
     def call(target: Any, *arguments: Any) -> Node:

@@ -1,7 +1,5 @@
 """Sorts a call's sizes into a few buckets, for each of which Inductor picks a fitting tiling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -15,8 +13,9 @@ LONGEST_ROW, LONGEST_COLUMN = 8192, 128
 ROW_CHUNK = 2048
 #: From here on an index may not fit in 32 bits, once chunks are padded.
 HUGE = 2**30
+#: Below this many elements a GPU is done before the host has made its next call.
+LARGE = 2**22
 
-_ROW_LENGTHS = (8, 64, 256, 1024, LONGEST_ROW)
 # More partial sums than this take too long for one block of threads.
 _MANY = 16384
 # Inductor reads along rows, without trying other tilings, if it expects about so many of them.
@@ -27,6 +26,19 @@ _ONE_BLOCK_HINT = 2**20 + 7
 MAX_BLOCKS = len(_CPU_HINTS)
 
 
+class Tile(NamedTuple):
+    """The part of some rows that a block of threads takes at a time."""
+
+    rows: int
+    length: int
+    warps: int
+
+
+# By the longest row that each serves. For short rows Inductor's own choice is good.
+_TILES = {16: None, 128: None, 1024: Tile(8, 256, 4), LONGEST_ROW: Tile(1, ROW_CHUNK, 2)}
+_TILE_OF_A_SMALL_CALL = Tile(1, 512, 4)
+
+
 class Bucket(NamedTuple):
     """The sizes of one block that a kernel serves, and the one that it is tuned for."""
 
@@ -34,6 +46,7 @@ class Bucket(NamedTuple):
     least: int = 2
     most: int = UNBOUNDED
     aligned: bool = False
+    tile: Tile | None = None
 
 
 def for_cpu(count: int) -> tuple[Bucket, ...]:
@@ -50,8 +63,12 @@ def for_gpu(sizes: Sequence[int], reduced: Collection[int], aligned: bool) -> tu
     kept = [block for block in outer if block not in reduced]
     # Equal hints would let the trace take two sizes for one.
     hints = dict(zip(kept, (2, 3, 5, 6), strict=False))
+    # Wide loads and a close fit would save a small call nothing, so one kernel serves them all.
+    least = _TILE_OF_A_SMALL_CALL.length if -1 in reduced else 1
+    is_small = math.prod(sizes[:-1]) * max(sizes[-1], least) < LARGE
+    aligned = aligned and not is_small
     if -1 in reduced:
-        last = _row(sizes[-1], aligned, chunks=5 if columns else 61 if kept else 1021)
+        last = _row(sizes[-1], aligned, is_small, chunks=5 if columns else 61 if kept else 1021)
         rows = _ROWS if last.most <= LONGEST_ROW else 13
     else:
         last, rows = Bucket(1040 if outer else 2**20 + 16, aligned=aligned), _ROWS
@@ -63,13 +80,13 @@ def for_gpu(sizes: Sequence[int], reduced: Collection[int], aligned: bool) -> tu
     return (*(columns.get(block) or Bucket(hints[block]) for block in outer), last)
 
 
-def _row(size: int, aligned: bool, chunks: int) -> Bucket:
+def _row(size: int, aligned: bool, is_small: bool, chunks: int) -> Bucket:
     least = 2
-    for most in _ROW_LENGTHS:
+    for most, tile in ({LONGEST_ROW: _TILE_OF_A_SMALL_CALL} if is_small else _TILES).items():
         if size <= most:
-            return Bucket(most, least, most, aligned)
+            return Bucket(most, least, most, aligned, tile)
         least = most + 1
-    return Bucket(chunks * ROW_CHUNK, least, UNBOUNDED, aligned)
+    return Bucket(chunks * ROW_CHUNK, least, UNBOUNDED, aligned, _TILES[LONGEST_ROW])
 
 
 def _column(size: int, block: int) -> Bucket:

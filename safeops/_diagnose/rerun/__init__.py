@@ -1,0 +1,1 @@
+"""Run a step again: on saved state, in float64, towards a limit, or with a fix in place."""

@@ -1,0 +1,1 @@
+"""Go from evidence to a cause and advice."""

@@ -1,0 +1,1 @@
+"""Follow one step: the tracer, where each value came from, and call sites."""
