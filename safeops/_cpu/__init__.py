@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     logistic,
     pairwise,
     regression,
+    rotations,
     segments,
     softmax,
     variances,

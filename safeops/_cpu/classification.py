@@ -11,7 +11,11 @@ from .._losses import cross_entropy as losses
 from .._losses.tokens import TokenLogProbs
 from .guards import inf_to_nan, nan_on_underflow, nan_unless_finite
 from .rows import Masses
-from .tools import if_small, lowest, where_positive
+from .tools import if_small, lowest, rough_exp, where_positive
+
+
+def _masses(call: Call, logits: Tensor, peak: Tensor | None = None) -> Masses:
+    return Masses(call, logits, None, peak, rough_exp if call.dtype.itemsize == 2 else torch.exp)
 
 
 class Picked(NamedTuple):
@@ -37,8 +41,7 @@ class Picked(NamedTuple):
 
     def gradient(self, x: Tensor, slope: Tensor, floor: float, at_target: Tensor) -> Tensor:
         """`slope * (p - floor)`, and `slope * at_target` for the target."""
-        masses = self.masses
-        masses = Masses(self.call, x, None, self.peak).masses if masses is None else masses
+        masses = _masses(self.call, x, self.peak).masses if self.masses is None else self.masses
         total = inf_to_nan(self.others + self.own)
         narrow = cast(slope / total, x.dtype)
         if not ((narrow.abs() < SMALLEST_NORMAL[x.dtype]) & (slope != 0)).any():
@@ -81,7 +84,7 @@ def _pick(op: losses.ClassLoss, call: Call, *operands: Any) -> tuple[Picked] | N
     target, share = _shares(op, call, batch, dims[0])
     if isinstance(op, TokenLogProbs):
         share.neg_()
-    softmax = Masses(along := call._replace(dims=dims), batch.logits, None)
+    softmax = _masses(along := call._replace(dims=dims), batch.logits)
     masses = softmax.masses
     own = masses.gather(dims[0], target)
     others = masses.scatter_(dims[0], target, 0).sum(dims, keepdim=True)

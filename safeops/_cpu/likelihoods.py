@@ -15,7 +15,7 @@ from .._ops.log_ratio import LogRatio
 from .._ops.normal import LogNdtrDiff, NormalKl
 from .guards import nan_below, nan_on_underflow
 from .terms import Terms
-from .tools import gated, in_float32, lowest, number, wide_exp_
+from .tools import gated, in_float32, lowest, number, rough_exp
 
 # A float64 difference that is this share of its terms still has all of float32's digits.
 _CANCELS_BELOW = 2.0**-24
@@ -140,7 +140,7 @@ def _log_mass_gradient(
     op: Operator, call: Call, wrt: int, grad: Tensor, a: Tensor, b: Tensor, mass: Tensor
 ) -> Tensor:
     end = (b if wrt else a).double()
-    density = wide_exp_(end.mul_(end).mul_(-0.5))
+    density = rough_exp(end.mul_(end).mul_(-0.5), out=end)
     scale = math.sqrt(2 / math.pi)
     return (density / mass).mul_(-scale if wrt else scale).mul_(grad)
 

@@ -124,7 +124,9 @@ _SHORT = 2**20
 class Masses:
     """`exp(x - shift)`, which the caller may overwrite. A row that holds +inf comes out NaN."""
 
-    def __init__(self, call: Call, x: Tensor, mask: Any, peak: Tensor | None = None) -> None:
+    def __init__(
+        self, call: Call, x: Tensor, mask: Any, peak: Tensor | None = None, exp: Any = torch.exp
+    ) -> None:
         self.rows = rows = QuickRows(call, mask)
         self.gate = gate = None if mask is None else as_gate(mask, x)
         self.logits = x if gate is None else mask_logits(gate, x)
@@ -134,7 +136,7 @@ class Masses:
         if not self.is_unshifted:
             exponent = exponent - exact_shift(self.peak.clamp_min_(-LARGEST[x.dtype]))
         if gate is None or not gate.is_floating_point():
-            self.masses = exponent.exp() if self.is_unshifted else exponent.exp_()
+            self.masses = exp(exponent, out=None if self.is_unshifted else exponent)
         else:
             # torch's exp is several times slower at -inf.
             self.masses = where_positive(gate, exponent).exp_().mul_(gate)

@@ -12,7 +12,7 @@ from .._ops.segments import SegmentLogsumexp, SegmentMean, SegmentSoftmax, Segme
 from .guards import inf_to_nan, nan_below, nan_unless_finite
 from .rows import QuickSegments
 from .softmax import softmax_gradient
-from .tools import gated, in_float32, is_within, number, wide_exp_
+from .tools import gated, in_float32, is_within, number, rough_exp
 from .variances import STD
 
 # Below this, the deviations would be subnormal in float32.
@@ -64,7 +64,7 @@ def _std_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: A
 def _totals(op: Operator, call: Call, x: Tensor, index: Tensor) -> tuple[QuickSegments, Tensor]:
     """The rows and their sums of exp(x), for which float64 needs no slow maximum."""
     rows = QuickSegments(call, index)
-    return rows, rows.sum(x, wide_exp_)
+    return rows, rows.sum(x, lambda wide: rough_exp(wide, out=wide))
 
 
 def _logsumexp(op: SegmentLogsumexp, call: Call, x: Tensor, index: Tensor) -> Found:

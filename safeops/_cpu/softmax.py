@@ -24,8 +24,8 @@ from .tools import (
     lowest,
     mask_logits,
     number,
+    rough_exp,
     where_positive,
-    wide_exp_,
 )
 
 # A float64 sum of q log(q/p) that is smaller has fewer digits left than float32 holds.
@@ -115,8 +115,10 @@ def _entropy_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operand
 
 def _compared(x: Tensor, target: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     log_q, ratio = target.log_softmax(dim), x.log_softmax(dim)
-    ratio = compat.zero_at_or_below(torch.sub(log_q, ratio, out=ratio), log_q, -math.inf)
-    q = wide_exp_(log_q) if x.dtype is torch.float64 else log_q.exp_()
+    ratio = torch.sub(log_q, ratio, out=ratio)
+    if not lowest(log_q) > -math.inf:
+        ratio = compat.zero_at_or_below(ratio, log_q, -math.inf)
+    q = rough_exp(log_q, out=log_q)
     return q, ratio, (q * ratio).sum(dim, keepdim=True)
 
 
@@ -147,7 +149,7 @@ def _kl(op: Operator, call: Call, *operands: Any) -> Found:
 def _kl_gradient(op: Operator, call: Call, wrt: int, grad: Tensor, *operands: Any) -> Tensor:
     (x, q, ratio, result), rows = operands[3:], QuickRows(call, None)
     if wrt:
-        slope = rows.subtract_sum((ratio - result).mul_(q), q)
+        slope = rows.subtract_sum(ratio.sub_(result).mul_(q), q)
     else:
         slope = cast(x, q.dtype).softmax(call.dims[0]).sub_(q)
         slope = nan_unless_finite(rows.subtract_sum(slope, q), result)

@@ -74,9 +74,9 @@ def mask_logits(gate: Tensor, x: Tensor) -> Tensor:
     return where_positive(gate, x).sub_(gate.reciprocal().sub_(1))
 
 
-def wide_exp_(wide: Tensor) -> Tensor:
-    """`exp_` of float64s that only need float32's digits. torch's `exp2` is the faster."""
-    return wide.mul_(number(math.log2(math.e), wide)).exp2_()
+def rough_exp(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """`exp` for a result with fewer digits than x. torch's `exp2` is up to three times as fast."""
+    return torch.mul(x, number(math.log2(math.e), x), out=out).exp2_()
 
 
 def is_within(x: Tensor, low: float, high: float) -> bool:

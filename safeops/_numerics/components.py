@@ -13,7 +13,9 @@ from torch import Tensor
 from .._engine.compat import detach
 from .exponents import exponent_of
 
-Vector = Sequence[Tensor]
+Vector = Sequence[Tensor] | Tensor
+#: For each component of a cross product, the two that make it.
+AXES = (1, 2), (2, 0), (0, 1)
 
 
 def components(x: Tensor) -> list[Tensor]:
@@ -37,7 +39,7 @@ def dot(a: Vector, b: Vector) -> Tensor:
 
 
 def cross(a: Vector, b: Vector) -> list[Tensor]:
-    return [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return [a[i] * b[j] - a[j] * b[i] for i, j in AXES]
 
 
 def times(vector: Vector, factor: Tensor | float) -> list[Tensor]:
