@@ -7,7 +7,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import safeops as so
-from safeops._engine import observers
 
 from .floats import assert_identical
 
@@ -77,7 +76,8 @@ def test_it_sees_through_transforms_and_counts_once():
 def test_nothing_is_counted_while_off(monkeypatch):
     with so.watch():
         pass
-    monkeypatch.setattr(observers, "_count_events", lambda *_: pytest.fail("counted while off"))
+    module = inspect.getmodule(so.watch)
+    monkeypatch.setattr(module, "_count_events", lambda *_: pytest.fail("counted while off"))
     assert so.safe_sqrt(torch.tensor(-1.0)) == 0
 
 

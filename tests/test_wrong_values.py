@@ -113,4 +113,4 @@ def test_on_a_gpu(call, mode):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode
     assert "device-side assert" in done.stderr
-    assert "run unfused" not in done.stderr
+    assert "ordinary torch ops" not in done.stderr

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from safeops._engine import compat
+from safeops._engine import compat, private
 from safeops._engine.fusion import kernels
 
 from . import stand_in
@@ -100,7 +100,7 @@ def meta_gpu():
 
     with (
         stand_in.gpu("meta", launch),
-        mock.patch.object(compat, "are_ordinary", lambda _: not compat.is_recording_graph()),
+        mock.patch.object(private, "are_ordinary", lambda _: not compat.is_recording_graph()),
         mock.patch.object(kernels.Kernel, "try_out", lambda *_: True),
     ):
         yield cost

@@ -22,8 +22,8 @@ def detect(
 ) -> contextlib.AbstractContextManager[Run]:
     """Stop a training loop at its first NaN or inf, and say what caused it.
 
-    Put it around your own loop or a framework's, and leave it on: a healthy step is only noted and
-    checked, and its results stay the same to the bit. When a NaN or inf reaches a loss or a
+    Put it around your own loop or a framework's, and leave it on: a healthy step is only recorded
+    and checked, and its results stay the same to the bit. When a NaN or inf reaches a loss or a
     gradient, or is computed into a parameter, a buffer or an optimizer's state, that step is run
     again under a tracer to find the line. An overflow that a `GradScaler` skips is no fault. With
     several processes, all ranks stop or skip at the same update. `python -m safeops train.py` runs

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, overload
 from torch import Tensor
 
 from .._engine import check
+from .._engine.compat import is_capturing_cuda_graph
 from .explain import check_step, checked_loss
 from .loop.hooks import current, observing_backward
 from .loop.leaves import Leaves
@@ -15,7 +16,7 @@ from .loop.replay import replay, unexplained
 from .loop.sizes import SUSPECT, gradients_of, read, square_limit, total_norm
 from .report import NonFiniteError, Report
 from .rerun.state import RandomState
-from .torch_internals import is_capturing, unobserved
+from .torch_internals import unobserved
 from .trace.callsite import find_callsite
 from .trace.refusals import is_refusal
 from .values import any_bad
@@ -96,7 +97,9 @@ def guard(step: Callable[[], Any], *, has_aux: bool = False, verify: bool = Fals
             "that runs in a hook. Call backward() yourself, and use safeops.explain on a bad step."
         )
     with unobserved():
-        limit = None if is_capturing() else _exceeded_limit([loss, *inner_losses], gradients)
+        limit = (
+            None if is_capturing_cuda_graph() else _exceeded_limit([loss, *inner_losses], gradients)
+        )
     if limit is None:
         return result
     current().guard_has_raised()

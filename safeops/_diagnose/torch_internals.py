@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
+from .._engine import compat
+
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
 MODULE_OVERRIDE = "_compiled_call_impl"  # if a module has this, `MODULE_ENTRY` calls it
@@ -169,14 +171,10 @@ def has_no_values() -> bool:
     return _dispatch_mode(_ModeKey.FAKE) is not None or _dispatch_mode(_ModeKey.PROXY) is not None
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def runs_plainly() -> bool:
     """Whether operators run on values here and now, and not in a transform or into a graph."""
     is_traced = is_transforming() or torch.jit.is_tracing()
-    return not (is_traced or has_no_values() or is_capturing())
+    return not (is_traced or has_no_values() or compat.is_capturing_cuda_graph())
 
 
 def is_in_backward() -> bool:

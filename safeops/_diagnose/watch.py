@@ -1,4 +1,4 @@
-"""Shows where safe operators stepped in, so that they can't hide a bug."""
+"""Shows where safe operators met an edge, so that they can't hide a bug."""
 
 from __future__ import annotations
 
@@ -10,8 +10,14 @@ import threading
 from collections.abc import Iterator
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
-from .._engine import check, observers
+from .._engine import LARGEST, Call, Operator, Tensors, check, compat
+from .._engine.arithmetic import either, expand_to
+from .._engine.definition import named, statistics_of
+from .._engine.function import observers
+from .._engine.rules import promote
+from .._engine.trees import as_tuple
 from .trace.callsite import find_callsite
 
 
@@ -33,7 +39,7 @@ class Event:
 
 
 class DomainError(ValueError):
-    """Under ``watch(strict=True)``, an operator had to step in."""
+    """Under ``watch(strict=True)``: an input outside the domain, or a filled or clamped result."""
 
 
 class Log:
@@ -90,9 +96,14 @@ def watch(strict: bool = False) -> contextlib.AbstractContextManager[Log]:
 def _watching(strict: bool) -> Iterator[Log]:
     log = Log()
 
-    def observe(name: str, count: int) -> None:
+    def observe(op: Operator, call: Call, operands: Tensors) -> None:
+        # A checkpoint's replay was counted the first time, and a tracer has no values.
+        if ModuleTracker().is_bw or compat.is_recording_graph() or operands[0].is_meta:
+            return
+        if not (count := _count_events(op, call, operands)):
+            return
         site = find_callsite()
-        event = Event(site.function or name, site.file, site.line, count)
+        event = Event(site.function or op.name, site.file, site.line, count)
         log._add(event)
         if strict:
             raise DomainError(
@@ -104,9 +115,27 @@ def _watching(strict: bool) -> Iterator[Log]:
         # A compiled graph has no Python left to observe. Loading Dynamo to say so takes seconds.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        observers.active.append(observe)
-        stack.callback(observers.active.remove, observe)
+        observers.append(observe)
+        stack.callback(observers.remove, observe)
         yield log
+
+
+@torch.no_grad()
+def _count_events(op: Operator, call: Call, operands: Tensors) -> int:
+    """How many elements lay outside the domain, or were filled or saturated."""
+    # Other ranks may not be watching, so no collective can run.
+    is_shared, call = call.group is not None, call._replace(group=None)
+    operands = promote(call, operands)
+    args = named(op, operands, statistics_of(op, call, operands))
+    results, pole, count = as_tuple(op.value(call, *args)), op.pole(call, *args), 0
+    for raw in results:
+        unsaturated = either(pole, op.infinite_where(call, raw, *args))
+        count += int(((raw.abs() >= LARGEST[call.dtype]) & ~unsaturated).sum())
+    # The first flags mark empty rows. With a group, other ranks may have elements for those.
+    for flags in as_tuple(op.outside_domain(call, *args))[is_shared:]:
+        if flags is not None:
+            count += int((expand_to(flags, results[0]) if op.results == 1 else flags).sum())
+    return count
 
 
 def _shorten(file: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import compat
+from . import private
 from .dtypes import FLOATS
 
 _CPU = torch.device("cpu")
@@ -194,7 +194,7 @@ def can_read(value: Tensor) -> bool:
     """Whether the tensor has values that can be read without a device sync or a graph break."""
     if torch.compiler.is_dynamo_compiling():
         return False
-    return value.is_cpu and compat.are_ordinary((value,)) and value.numel() > 0
+    return value.is_cpu and private.are_ordinary((value,)) and value.numel() > 0
 
 
 def _fits(small: Sequence[int], shape: Sequence[int]) -> bool:

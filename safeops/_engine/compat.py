@@ -21,7 +21,6 @@ CAN_FUSE = VERSION >= (2, 11)
 # (values, gate, t): values, with 0 where gate <= t. Vectorised on the CPU, unlike `where`.
 zero_at_or_below: Callable[[Tensor, Tensor, float], Tensor]
 zero_at_or_below = torch.ops.aten.threshold_backward.default
-are_ordinary = private.are_ordinary
 
 # The accelerator is the one that this torch was built for, whether or not it is present.
 _ACCELERATOR = torch.accelerator.current_accelerator() or torch.device("cuda")
@@ -115,12 +114,6 @@ def holds_values(x: Tensor) -> bool:
 def is_distributed(x: Tensor) -> bool:
     """Whether x is a DTensor, without importing that."""
     return type(x) is not Tensor and hasattr(x, "device_mesh")
-
-
-def is_in_backward() -> bool:
-    from torch.utils.module_tracker import ModuleTracker  # only `watch` needs it
-
-    return bool(ModuleTracker().is_bw)
 
 
 def is_capturing_cuda_graph() -> bool:

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import compat, derivatives, observers, passes, private, rules, saving, second_order
+from . import compat, derivatives, passes, private, rules, saving, second_order
 from .backends import BACKENDS, formulas
 from .call import Call
 from .definition import Elementwise, Operator, Tensors
 from .passes import Backend, Backward, Forward, Saved
 from .portable import Portable
 from .trees import as_tuple, tree_map
+
+#: Each is shown every call before it runs. `watch` adds one.
+observers: list[Callable[[Operator, Call, Tensors], None]] = []
 
 
 def apply(op: Operator, call: Call, operands: Tensors) -> Tensor:
@@ -25,7 +28,7 @@ def apply(op: Operator, call: Call, operands: Tensors) -> Tensor:
             return apply(op, call, operands)
     definition: type = type(op)
     apply_directly, apply_eager, apply_transformable = _functions(definition)
-    if compat.are_ordinary(operands):
+    if private.are_ordinary(operands):
         if torch.is_grad_enabled():
             return apply_directly((op, call, True), *operands)
         return _forward(op, call, operands, is_ordinary=True)[0]
@@ -54,8 +57,8 @@ def _inline(op: Operator, call: Call, operands: Tensors) -> Any:
 def _forward(
     op: Operator, call: Call, operands: Tensors, is_ordinary: bool
 ) -> tuple[Any, Saved, Backend]:
-    if observers.active:
-        observers.notify(op, call, operands)
+    for observe in observers[:]:
+        observe(op, call, operands)
     # The public function has read the values of ordinary CPU tensors, and raised on wrong ones.
     is_validated = is_ordinary and operands[0].is_cpu
     job = Forward(op, call, operands, is_ordinary, is_validated)
@@ -76,7 +79,7 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     results: list[Tensor | None] = [None] * len(needed)
     if grads[0] is not None:
         operands, saved = ctx.saved_tensors, saving.take(ctx)
-        is_ordinary = compat.are_ordinary(grads if ctx.is_ordinary else (*grads, *operands))
+        is_ordinary = private.are_ordinary(grads if ctx.is_ordinary else (*grads, *operands))
         wanted = _wanted(needed, len(op.arguments))
         job = Backward(op, call, operands, is_ordinary, wanted, grad, saved.statistics)
         for position, gradient in enumerate(_gradients(job, saved, ctx.backend)):
@@ -183,7 +186,7 @@ class _Transformable(torch.autograd.Function):
                 x = x[(slice(None), *[None] * (rank + 1 - x.ndim))]
             batched.append(x)
         # The public function couldn't read the batched values, and CPU backends assume it has.
-        if batched[0].is_cpu and compat.are_ordinary(batched):
+        if batched[0].is_cpu and private.are_ordinary(batched):
             rules.assert_valid(op, call, batched)
         result = apply(op, call, batched)
         return result, tree_map(lambda _: 0, result)

@@ -124,7 +124,7 @@ def _kernel_gradient(op: Operator, call: Call, grad: Tensor, *pair: Tensor) -> T
 
 def _fused(formula: Callable[..., Tensor | None], y: Tensor, *by_row: Tensor) -> Tensor | None:
     """On the CPU a kernel would be slower than a shortcut."""
-    has_kernel = fusion.is_gpu(y) and fusion.covers(y) and compat.are_ordinary((y, *by_row))
+    has_kernel = fusion.is_gpu(y) and fusion.covers(y) and private.are_ordinary((y, *by_row))
     return _by_rows(formula, y, *by_row, is_fused=True) if has_kernel else None
 
 

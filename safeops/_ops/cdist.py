@@ -76,7 +76,7 @@ class SafeCdist(AllPairs):
         self, call: Call, wrt: int, grad: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
         operands = seen_from(wrt, grad, x, y)
-        if private.transform_is_active() or compat.are_ordinary(operands):
+        if private.transform_is_active() or private.are_ordinary(operands):
             return run(CdistGradient(**vars(self)), *operands)
         return self.pull_back(call, *operands)
 
@@ -126,7 +126,7 @@ def seen_from(wrt: int, grad: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Ten
 
 
 def _is_traced(tensors: Sequence[Tensor]) -> bool:
-    return compat.is_recording_graph() and not compat.are_ordinary(tensors)
+    return compat.is_recording_graph() and not private.are_ordinary(tensors)
 
 
 # In a graph the loop over blocks would unroll and fix the sizes, so each pass is one node.

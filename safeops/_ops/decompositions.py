@@ -171,7 +171,7 @@ def safe_eigh(input: Tensor, *, rtol: float | None = None) -> Any:
             undetermined, as they do for ``V @ diag(f(w)) @ V.mT``.
 
     Edges:
-        Turning within a group of equal eigenvalues adds 0 to the gradient, so that is true for a
+        Rotating the vectors of equal eigenvalues adds 0 to the gradient, so that is true for a
         loss that sees the group only through its subspace and symmetric functions of its values.
         Second derivatives are only finite there, and :func:`watch` reports the tie. A matrix that
         holds a NaN or inf gives NaN.

@@ -80,7 +80,7 @@ def flushing(run, request):
 FAULTS = {
     "no C compiler": (fail(RuntimeError("Failed to find C compiler")), "compile.*C compiler"),
     "no launch": (lambda *_: fail(RuntimeError("no kernel image")), "run.*no kernel image"),
-    "flushed subnormals": (flushing, "gave 0.0 where the plain formula gives"),
+    "flushed subnormals": (flushing, "gave 0.0 where the unfused call gives"),
 }
 
 

@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._engine.compat import is_capturing_cuda_graph
 from ..report import NonFiniteError
 from ..rules.updates import updated_by
 from ..rules.wording import Diagnosis
-from ..torch_internals import eagerly, is_capturing, running_node, unobserved
+from ..torch_internals import eagerly, running_node, unobserved
 from ..trace.callsite import is_user_file, user_frames
 from ..trace.tracer import Tracer
 from ..values import any_bad
@@ -83,7 +84,7 @@ class Detector(Listener):
     def backward(
         self, roots: list[Tensor], losses: list[Tensor], run: Callable[[], Any], retains: bool
     ) -> Any:
-        if is_capturing():
+        if is_capturing_cuda_graph():
             return run()
         self.log.backward_passes += 1
         self._dropped_in = None
@@ -103,7 +104,7 @@ class Detector(Listener):
 
     def will_clear(self, parameters: Iterator[Tensor]) -> None:
         """The program clears gradients. If no update has used them, it discards that step."""
-        if self._passes.count and not is_capturing():
+        if self._passes.count and not is_capturing_cuda_graph():
             with unobserved():
                 first = next((p for p in parameters if p.grad is not None), None)
                 gradients = gradients_of(self._parameters())
@@ -115,7 +116,7 @@ class Detector(Listener):
     def will_write_parameter(self, operands: list[Tensor]) -> None:
         """A loop without a torch optimizer updates by hand, so this is the time to check it."""
         passes = self._passes
-        if not passes.count or self._optimizers_seen or Ranks.exist() or is_capturing():
+        if not passes.count or self._optimizers_seen or Ranks.exist() or is_capturing_cuda_graph():
             return
         with unobserved():
             losses = [] if passes.total_loss is None else [passes.total_loss]
@@ -134,7 +135,7 @@ class Detector(Listener):
         self._next_step(0)
 
     def allows_update(self, optimizer: Optimizer) -> bool:
-        if is_capturing():
+        if is_capturing_cuda_graph():
             return True
         if (updates := self._optimizers.get(optimizer)) is None:
             updates = self._optimizers[optimizer] = Updates(self._optimizers_seen)
@@ -165,7 +166,7 @@ class Detector(Listener):
         return True
 
     def update_done(self, optimizer: Optimizer) -> None:
-        if is_capturing():
+        if is_capturing_cuda_graph():
             self.log.captured_updates += 1
         elif updates := self._optimizers.get(optimizer):  # unless it never ran its closure
             if monitor := self._tracing():

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat, derivatives, passes, rules
+from .. import compat, derivatives, passes, private, rules
 from ..arithmetic import is_infinite, saturate
 from ..call import Call
 from ..definition import Operator, Tensors, operands_broadcast
@@ -53,13 +53,13 @@ def backward(job: Backward, saved: Saved | None) -> list[Tensor] | None:
 
 
 def block_value(op: Operator, call: Call, operands: Tensors) -> Tensor:
-    job = Forward(op, call, operands, compat.are_ordinary(operands))
+    job = Forward(op, call, operands, private.are_ordinary(operands))
     return passes.forward(_WITHIN_A_BLOCK, job)[0]
 
 
 def block_gradient(op: Operator, call: Call, grad: Tensor, *operands: Tensor) -> Tensor:
     """The gradient of the first input, for a block that the caller has made."""
-    job = Backward(op, call, operands, compat.are_ordinary((grad, *operands)), (0,), grad)
+    job = Backward(op, call, operands, private.are_ordinary((grad, *operands)), (0,), grad)
     return passes.backward((formulas,) if torch.is_grad_enabled() else _WITHIN_A_BLOCK, job)[0]
 
 

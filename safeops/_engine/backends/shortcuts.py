@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compat, derivatives, rules
+from .. import derivatives, private, rules
 from ..arithmetic import expand_to
 from ..call import Call
 from ..definition import Operator, Tensors, named, statistics_of
@@ -147,7 +147,7 @@ def double_backward(op: Operator, call: Call, incoming: Any, tensors: Tensors) -
     if second_over_first is None or incoming is None or torch.is_grad_enabled():
         return None
     incoming, grad, x = promote(call, (incoming, *tensors))
-    job = Backward(op, call, (x,), compat.are_ordinary((incoming, grad, x)), (0,), incoming)
+    job = Backward(op, call, (x,), private.are_ordinary((incoming, grad, x)), (0,), incoming)
     if not (by_grad := backward(job, None)):
         return None
     by_input = second_over_first(x).mul_(by_grad[0]).mul_(grad)

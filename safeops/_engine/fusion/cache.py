@@ -22,7 +22,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from ..definition import Operator
 from . import toolchain
-from .layout import Form
+from .layout import Form, storage_span
 from .request import Request, compiled_options
 
 Run = Callable[[list[Any]], Sequence[Tensor]]
@@ -105,10 +105,8 @@ def _load(path: Path, code: Code, device: torch.device) -> Run:
     def with_aligned_arguments(arguments: list[Any]) -> Sequence[Tensor]:
         for position in code.aligned:
             if (x := arguments[position]).data_ptr() % _POINTER_ALIGNMENT:
-                span = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-                arguments[position] = (
-                    x.as_strided([span], [1]).clone().as_strided(x.shape, x.stride())
-                )
+                memory = x.as_strided([storage_span(x.shape, x.stride())], [1])
+                arguments[position] = memory.clone().as_strided(x.shape, x.stride())
         return call(arguments)
 
     return with_aligned_arguments if code.aligned else call

@@ -27,6 +27,7 @@ from torch.fx.experimental import proxy_tensor, symbolic_shapes
 
 from . import toolchain
 from .cache import Run
+from .layout import storage_span
 from .tiling import ALIGNMENT, Bucket
 
 
@@ -77,8 +78,7 @@ class Session:
         with self._fake_mode:
             if not offset:
                 return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-            span = 1 + sum((n - 1) * step for n, step in zip(sizes, strides, strict=True))
-            memory = torch.empty(offset + span, dtype=dtype, device=device)
+            memory = torch.empty(offset + storage_span(sizes, strides), dtype=dtype, device=device)
             return memory.as_strided(sizes, strides, offset).detach()
 
     def trace(

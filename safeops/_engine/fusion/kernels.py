@@ -79,8 +79,8 @@ class Kernel:
         if reason not in _told:
             _told.add(reason)
             _warn(
-                f"safeops.{failure} Calls that meet this run unfused, which is as right but "
-                f"slower. To stop safeops from trying, {_TO_TURN_OFF}."
+                f"safeops.{failure} Such calls now run as ordinary torch ops, which are correct "
+                f"but slower. To stop safeops from trying, {_TO_TURN_OFF}."
             )
 
     def _kinds(self) -> tuple[object, object]:

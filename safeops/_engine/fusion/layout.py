@@ -180,6 +180,10 @@ class Layout:
         return Geometry(tuple(sizes[axis] for axis in axes), tuple(strides[axis] for axis in axes))
 
 
+def storage_span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+    return 1 + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+
+
 def _loads_bytes_slowly(x: Tensor) -> bool:
     """AVX2 has no load of a part of a vector of bytes, so torch takes each through the stack."""
     return not fusion.is_gpu(x) and torch.backends.cpu.get_cpu_capability() == "AVX2"

@@ -1,11 +1,11 @@
 """Which calls repay a compile in the default mode. That depends on the calls, never on a clock."""
 
 import collections
-import itertools
 import math
 
 import torch
 
+from ..arithmetic import broadcast_shape
 from ..call import Call
 from ..definition import Operator, Tensors
 from .tiling import LARGE
@@ -21,8 +21,7 @@ def repays_a_kernel(op: Operator, call: Call, operands: Tensors) -> bool:
     # Results must not change in the middle of a run that asks for the same bits every time.
     if torch.are_deterministic_algorithms_enabled():
         return True
-    shapes = (reversed(x.shape) for x in operands if x is not None)
-    if math.prod(max(sizes) for sizes in itertools.zip_longest(*shapes, fillvalue=1)) >= LARGE:
+    if math.prod(broadcast_shape(*(x.shape for x in operands if x is not None))) >= LARGE:
         return True
     kind = type(op), call.dtype, operands[0].device
     _calls[kind] += 1

@@ -128,6 +128,6 @@ def _check(name: str, got: Tensor, want: Tensor, is_pointwise: bool) -> None:
     wrong = ~torch.isclose(got, want, rtol=tolerance, atol=floor, equal_nan=True)
     if wrong.any():
         raise ProbeError(
-            f"the kernel of {name} gave {got[wrong][0].item()} where the plain formula gives "
+            f"the kernel of {name} gave {got[wrong][0].item()} where the unfused call gives "
             f"{want[wrong][0].item()}"
         )
