@@ -79,7 +79,7 @@ if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("safeops",
     from ._ops.trigonometric import safe_acos, safe_asin, stable_sinc
     from ._ops.variances import masked_standardize, masked_std, masked_var, safe_std, safe_var
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DomainError",

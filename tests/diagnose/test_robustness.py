@@ -247,8 +247,9 @@ def test_pickles_of_the_first_release_load_and_print():
     assert things["audit"].refused == []
 
 
-def test_pickles_of_the_second_release_load_and_print():
-    saved = pickle.loads((Path(__file__).parent / "pickles" / "0.2.0.pickle").read_bytes())
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_pickles_of_later_releases_load_and_print(release):
+    saved = pickle.loads((Path(__file__).parent / "pickles" / f"{release}.pickle").read_bytes())
     things = saved["things"]
     assert {name: str(thing) for name, thing in things.items()} == saved["printed"]
     assert saved["functions"] == [so.explain, so.guard, so.audit, so.watch, so.detect]

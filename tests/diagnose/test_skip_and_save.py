@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -174,6 +175,17 @@ def test_a_saved_step_fails_again_under_explain(data, tmp_path):
     assert_blames(
         so.explain(lambda: loss_of(elsewhere, *saved["inputs"])), "sqrt", "forward", loss_of
     )
+
+
+def test_a_step_that_a_release_saved_still_fails_under_explain():
+    saved = torch.load(Path(__file__).parent / "pickles" / "0.3.0-step.pt", weights_only=True)
+    assert saved.keys() == {"format", "report", "step", "random_state", "inputs", "modules"}
+    assert (saved["format"], saved["step"]) == (1, 2)
+    assert saved["report"].startswith("sqrt makes NaN in the forward pass, in step 2")
+    model = make_model()
+    model.load_state_dict(saved["modules"]["model"])
+    torch.set_rng_state(saved["random_state"])
+    assert_blames(so.explain(lambda: loss_of(model, *saved["inputs"])), "sqrt", "forward", loss_of)
 
 
 def test_a_compiled_model_is_saved_without_its_wrapper_and_loose_weights_as_inputs(tmp_path):
