@@ -15,6 +15,8 @@ import torch
 
 RESULTS = Path(__file__).parent / "results"
 TABLES = Path(__file__).parent.parent / "docs" / "tables"
+#: For a table with these two columns or rows.
+LEGEND = "*Plain* is safeops as ordinary torch ops, and *fused* as compiled kernels."
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 

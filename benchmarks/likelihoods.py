@@ -110,7 +110,7 @@ def page(rows):
     ]
     table = harness.markdown_table
     return (
-        "# Likelihoods, tokens and clipping\n\n"
+        f"# Likelihoods, tokens and clipping\n\n{harness.LEGEND}\n"
         "All on one CPU thread, with the codes taking turns. The allocator keeps its memory, so "
         "no code pays for page faults, which would favour the one that allocates less.\n\n"
         "## Likelihoods and task losses\n\n"

@@ -141,7 +141,7 @@ def draw_table(rows):
     header = ["Operator", "Code", "Kept, MiB", "Peak, MiB", "Peak ÷ torch", "Time ÷ torch"]
     header += [f"Peak at {GROWTH}×", f"Time at {GROWTH}×"]
     text = (
-        "# Memory\n\n"
+        f"# Memory\n\n{harness.LEGEND}\n"
         f"Forward plus backward on one CPU thread. The losses get {TOKENS} × {VOCABULARY} bfloat16 "
         f"logits ({TOKENS * VOCABULARY * 2 / MIB:.0f} MiB), and torch's code stays in bfloat16, "
         f"its leanest form. `safe_cdist` gets two sets of {POINTS} float32 points in {WIDTH} "

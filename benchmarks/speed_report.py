@@ -86,6 +86,7 @@ def page(name, rows):
         f"# Speed tables, {name.removeprefix('speed-').upper()}\n\n"
         "Time of forward plus backward as a share of the unsafe torch line's, in float32 on one "
         "thread, unless a column says otherwise. [Speed](../speed.md) gives the method.\n"
+        f"{harness.LEGEND}\n"
         + harness.provenance(rows)
         + "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
     )

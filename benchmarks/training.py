@@ -148,7 +148,7 @@ def draw(name):
         f"One AdamW step of a transformer with {LAYERS} layers of width {WIDTH}, on {BATCH} padded "
         f"sequences of {LENGTH} tokens out of {VOCABULARY}, with masked attention, a masked loss "
         "and an entropy bonus; float32, one thread. `python -m benchmarks.training` writes this "
-        f"page.\n{harness.provenance(rows)}\n"
+        f"page.\n{harness.LEGEND}\n{harness.provenance(rows)}\n"
         + harness.markdown_table(["step", "ms", "share of unsafe"], step_rows)
         + "\n"
         + harness.markdown_table(["start-up", "ms"], [[c, f"{us[c] / 1000:.0f}"] for c in starts]),

@@ -23,12 +23,14 @@ from .cases import SUITES, Case, Sizes, title, vocabulary
 from .ledger import meta_gpu
 
 _COSTS = ("launches", "bytes", "peak")
+# GPT-2's vocabulary, whose rows get no wide loads.
+_UNALIGNED = Sizes(logits=(8192, 50257))
 _METHOD = """\
 # CUDA cost: an estimate
 
 **Nothing here was measured on a GPU.** These are counts from the code that Inductor generates for
-an A100, over one forward and one backward pass. A cell with three figures has the fused path's,
-then the plain path's, then the unsafe torch line's.
+an A100, over one forward and one backward pass. A cell with three figures has those of safeops
+fused, of safeops unfused, and of the unsafe torch line.
 
 - The time is that of the fused kernels on an H100, as a share of what the unsafe line's bytes take
   at 3 TB/s. Each kernel counts with the longer of its bytes' time and its instructions' time. Those
@@ -98,7 +100,7 @@ def all_cases():
     cases = [("variants", case, torch.float32) for case in variants()]
     for suite, (make, dtype) in SUITES.items():
         cases += [(suite, case, dtype) for case in make(Sizes())]
-    return cases
+    return cases + [("unaligned", case, torch.bfloat16) for case in vocabulary(_UNALIGNED)]
 
 
 def estimate_at(position):
@@ -181,9 +183,10 @@ def draw(rows, compiles):
         f'tokens out of 1,000, compiles {compiles["auto"]} times under `"auto"` and '
         f'{compiles["on"]} times under `"on"`.\n'
     )
-    for suite in ("vocabulary", "float32", "bfloat16"):
+    for suite in ("vocabulary", "unaligned", "float32", "bfloat16"):
         own = [row for row in rows if row["suite"] == suite]
-        text += f"\n## {title(suite, Sizes())}\n\n{_suite_table(own)}"
+        heading = title("vocabulary", _UNALIGNED) if suite == "unaligned" else title(suite, Sizes())
+        text += f"\n## {heading}\n\n{_suite_table(own)}"
     return text
 
 

@@ -45,7 +45,7 @@ PARTS = {
         costs.speed_rows,
         _as_it_is,
         "## Speed\n\nForward plus backward in float32 on one thread, as a multiple of the peer's "
-        "time. `torch` is the same function written on torch's factorisation.",
+        "time. `torch` is the same function written on torch's factorisation. " + harness.LEGEND,
     ),
     "memory": (
         costs.memory_rows,
