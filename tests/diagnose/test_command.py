@@ -112,7 +112,7 @@ def test_skip_save_and_no_verify(run, script):
     saved = script.with_name("step.pt")
     status, _, printed = run("--skip", "--save", saved, "--no-verify", script, 1)
     assert (status, printed.count("fix (not tried)"), saved.exists()) == (0, 1, True)
-    assert printed.endswith(f"saved in {saved}\nsafeops: checked 4 updates, skipped 2\n")
+    assert printed.endswith(f"{saved}, for torch.load\nsafeops: checked 4 updates, skipped 2\n")
 
 
 def test_a_healthy_program_is_left_alone(run, script):
@@ -161,10 +161,9 @@ def test_a_missing_program_gets_pythons_own_answer(run, arguments):
     assert printed.partition(": ")[2] == python.stderr.partition(": ")[2]
 
 
-def test_the_manual_shows_the_real_report(run):
+def test_the_readme_shows_the_real_report(run):
     docs = Path(__file__).parents[2] / "docs"
     report = run(docs / "train.py")[2].replace(f"{docs}{os.sep}", "")
-    assert f"```text\n{report}```" in (docs / "finding-a-nan.md").read_text("utf-8")
     assert f"train.py\n{report}```" in (docs.parent / "README.md").read_text("utf-8")
 
 

@@ -207,3 +207,18 @@ def test_an_optimizer_is_run_again_with_its_arguments_and_counters():
             optimizer.step(0.1)
     assert_blames(caught.value.report, "div", "update", Corrected)
     assert optimizer.state[model.bias]["count"] == 1
+
+
+@pytest.mark.parametrize("features", [3, 2**19])  # the larger is too large to compute again
+@pytest.mark.parametrize(
+    ("mean", "operator"),
+    [
+        (lambda x, mask: (x * mask).sum() / mask.sum(), "safe_div"),
+        (lambda x, mask: (x * mask).sum((1, 2)) / mask.sum((1, 2)), "safe_div"),
+        (lambda x, mask: (x * mask).sum(1) / mask.sum(1), "masked_mean"),
+    ],
+)
+def test_a_fix_keeps_the_scale_of_a_mean_whose_mask_is_broadcast(mean, operator, features):
+    x, mask = torch.ones(2, 5, features, requires_grad=True), torch.zeros(2, 5, 1)
+    report = so.explain(lambda: mean(x, mask).sum())
+    assert f"safeops.{operator}(" in report.suggestion

@@ -42,7 +42,7 @@ def save_step(path: Path, fault: Fault, inquiry: Inquiry) -> str:
     finally:
         with contextlib.suppress(OSError):
             unfinished.unlink()
-    return f"safeops: the step is saved in {path}"
+    return f"safeops: the step is saved in {path}, for torch.load"
 
 
 def _contents(fault: Fault, inquiry: Inquiry) -> dict[str, Any]:

@@ -17,10 +17,12 @@ Values = dict[tuple[int, int], Tensor]
 class Source(enum.Enum):
     """Where a truth comes from, and what it means for a fix to agree with it."""
 
-    FLOAT64 = "with it, the loss and gradients are those of the step in float64"
+    FLOAT64 = "with it, the loss and gradients match a float64 run"
     LIMIT = "with it, the loss and gradients are the step's limit, wherever it has one"
-    LOSS_ALONE = "with it, the loss is that of the step in float64, and the gradients are finite"
-    NONE = "with it, the step is finite. Even in float64 it has no result to compare with"
+    LOSS_ALONE = "with it, the loss matches a float64 run, and the gradients are finite"
+    NONE = (
+        "with it, the step is finite. The original fails in float64 too, so no values were compared"
+    )
     POLE = "the loss grows without bound towards these inputs, so no finite result is right"
 
 

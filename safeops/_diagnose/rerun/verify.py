@@ -25,7 +25,7 @@ _NO_FIX = (
     "input of this line away from that value, or mask these elements out"
 )
 _FLAT_ON_EDGE = (
-    "with it, the loss is that of the step in float64. Where rounding has put an input on the "
+    "with it, the loss matches a float64 run. Where rounding has put an input on the "
     "edge, the gradient is 0, and in float64 it is not"
 )
 _POLE = f"{Source.POLE.value}: keep the input of this line away from the pole, or mask it out"

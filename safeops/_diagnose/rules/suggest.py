@@ -102,8 +102,21 @@ def _matches(rule: Rule, verdict: Verdict, site: Site) -> Iterator[tuple[str | N
             found = root and match(formula, root)
             if not (found and all(map(_is_editable, found.calls))):
                 continue
-            if rule.reaches_back or needed <= set(found.calls):
+            if (rule.reaches_back or needed <= set(found.calls)) and _reduces_alike(found):
                 yield formula, found
+
+
+def _reduces_alike(found: Match) -> bool:
+    """Whether the formula's reductions all take as many elements, as one operator's would.
+
+    `mask.sum()` doesn't if the mask is broadcast, and at 0/0 no value can show the difference.
+    """
+    counts = {
+        call.inputs()[0].place.shape.numel() // max(call.outputs[0].place.shape.numel(), 1)
+        for call in found.calls
+        if call.name in ("sum", "mean", "norm", "std", "var") and call.outputs
+    }
+    return len(counts) < 2
 
 
 def _is_editable(call: Call) -> bool:

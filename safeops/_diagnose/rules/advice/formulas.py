@@ -186,9 +186,9 @@ _LENGTHS = (
     Rule(
         "standardize",
         _ANY,
-        f"{REPLACE}; its min_std= keeps nearly equal values from being blown up",
+        f"{REPLACE}. If the values can be nearly equal, also pass min_std=",
         fix=lambda x, dim, correction: so.masked_standardize(
-            x, None, dim=dim, correction=correction
+            x, mask=None, dim=dim, correction=correction
         ),
         formulas=("(x - mean(x)) / std(x)", "(x - mean(x)) / sqrt(var(x))"),
     ),
@@ -212,7 +212,7 @@ _LENGTHS = (
     Rule(
         "length",
         Kind.ON_EDGE | RANGE,
-        f"{REPLACE}, which is safeops.safe_sqrt of that sum without its overflow",
+        f"{REPLACE}. It does what safeops.safe_sqrt would, and the squares can't overflow",
         fix=lambda x, dim, keepdim: so.safe_norm(x, dim=dim, keepdim=keepdim),
         formulas=("sqrt(sum(x ** 2))",),
     ),
