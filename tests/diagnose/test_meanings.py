@@ -222,3 +222,17 @@ def test_a_fix_keeps_the_scale_of_a_mean_whose_mask_is_broadcast(mean, operator,
     x, mask = torch.ones(2, 5, features, requires_grad=True), torch.zeros(2, 5, 1)
     report = so.explain(lambda: mean(x, mask).sum())
     assert f"safeops.{operator}(" in report.suggestion
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, y: (x - x.mean(0)) / x.std(1, keepdim=True),
+        lambda x, y: (x * y).sum(0) / (x.norm(dim=1) * y.norm(dim=1)),
+        lambda x, y: (x * y).sum(1) / (x.norm(p=1, dim=1) * y.norm(p=1, dim=1)),
+        lambda x, y: (x * y.detach()).sum(1) / y.detach().sum(0),
+    ],
+)
+def test_a_formula_with_other_axes_or_another_norm_is_not_replaced_whole(formula):
+    x, y = (torch.zeros(4, 4, requires_grad=True) for _ in range(2))
+    assert "safeops.safe_div(" in so.explain(lambda: formula(x, y).sum()).suggestion

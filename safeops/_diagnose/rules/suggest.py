@@ -1,5 +1,6 @@
 """Choose the advice that fits a fault, and put it in the user's names."""
 
+import inspect
 import math
 import os
 import re
@@ -22,6 +23,7 @@ from .source_code import expression_of, operand_name, written
 from .terms import Match, match
 
 _CALLS_AFTER = 16  # how far after the call at fault a formula may end
+_REDUCTIONS = ("sum", "mean", "norm", "std", "var")
 
 
 class Advice(NamedTuple):
@@ -102,21 +104,29 @@ def _matches(rule: Rule, verdict: Verdict, site: Site) -> Iterator[tuple[str | N
             found = root and match(formula, root)
             if not (found and all(map(_is_editable, found.calls))):
                 continue
-            if (rule.reaches_back or needed <= set(found.calls)) and _reduces_alike(found):
+            if (rule.reaches_back or needed <= set(found.calls)) and _has_one_reduction(
+                found, rule
+            ):
                 yield formula, found
 
 
-def _reduces_alike(found: Match) -> bool:
-    """Whether the formula's reductions all take as many elements, as one operator's would.
+def _has_one_reduction(found: Match, rule: Rule) -> bool:
+    """Whether the formula's reductions are all over the same axes, in a norm that the fix has.
 
-    `mask.sum()` doesn't if the mask is broadcast, and at 0/0 no value can show the difference.
+    `mask.sum()` is not if the mask is broadcast. At 0/0 no value can show such a difference.
     """
-    counts = {
-        call.inputs()[0].place.shape.numel() // max(call.outputs[0].place.shape.numel(), 1)
-        for call in found.calls
-        if call.name in ("sum", "mean", "norm", "std", "var") and call.outputs
-    }
-    return len(counts) < 2
+    reductions = [call for call in found.calls if call.name in _REDUCTIONS]
+    takes_p = callable(rule.fix) and "p" in inspect.signature(rule.fix).parameters
+    return len(set(map(_reduced_axes, reductions))) < 2 and (
+        takes_p or all(call.options().get("p", 2) == 2 for call in reductions)
+    )
+
+
+def _reduced_axes(call: Call) -> frozenset[tuple[int, int]]:
+    """Each axis and its size, without those of size 1."""
+    shape, dim = call.inputs()[0].place.shape, call.options()["dim"]
+    dims = range(len(shape)) if dim is None else dim if isinstance(dim, tuple | list) else [dim]
+    return frozenset((d % len(shape), shape[d]) for d in dims if shape and shape[d] != 1)
 
 
 def _is_editable(call: Call) -> bool:
