@@ -232,7 +232,8 @@ def outside_dynamo(handler: Callable[..., Any], original: Callable[..., Any]) ->
 
 def compiled_call(frame: FrameType) -> tuple[Any, Any, dict[str, Any]] | None:
     """The function and its arguments, if this is the frame of a compiled function that begins."""
-    if frame.f_code.co_name == "compile_wrapper" and "cleanups" in (names := frame.f_locals):
+    is_wrapper = frame.f_code.co_name in ("compile_wrapper", "_fn")  # the latter in torch 2.7
+    if is_wrapper and "cleanups" in (names := frame.f_locals):
         return None if "call_succeeded" in names else (names["fn"], names["args"], names["kwargs"])
     return None
 
@@ -395,6 +396,16 @@ def is_sharded(model: torch.nn.Module) -> bool:
     """Whether a part of it is under either kind of FSDP."""
     kinds = {kind.__name__ for part in model.modules() for kind in type(part).__mro__}
     return not kinds.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
+
+
+def leaves_memory_unfilled(kernel: str) -> bool:
+    """In torch 2.7, FSDP's copy also allocates the other ranks' part of the buffer."""
+    return "empty" in kernel or "all_gather_copy_in" in kernel
+
+
+def backward_would_deadlock() -> bool:
+    """Older torch holds a parameter's lock while it runs the hooks that follow accumulation."""
+    return compat.VERSION < (2, 11) and type(running_node()).__name__ == "AccumulateGrad"
 
 
 def reshard(model: torch.nn.Module) -> None:

@@ -186,7 +186,10 @@ def test_an_optimizer_that_steps_during_the_backward_pass(trace_from):
             x.square().sqrt().backward()  # cause
 
     report = report_of(loop, trace_from)
-    assert_blames(report, "sqrt", "backward")
+    if trace_from is None and torch.__version__ < "2.11":  # a replay would never return
+        assert "trace_from=3" in report.suggestion
+    else:
+        assert_blames(report, "sqrt", "backward")
     assert (report.step, x.item()) == (3, 0)
 
 

@@ -21,7 +21,7 @@ from ..rules.growth import Growth
 from ..rules.kinds import Kind
 from ..rules.updates import diagnose_update, name_in, site_of_update, updated_by
 from ..rules.wording import Diagnosis
-from ..torch_internals import is_built, is_sharded, reshard, unobserved
+from ..torch_internals import backward_would_deadlock, is_built, is_sharded, reshard, unobserved
 from ..trace.refusals import ABOUT_A_VALUE, Refused, is_refusal, refusal_behind
 from ..trace.sites import Sites, variables_in
 from ..values import any_bad, float_parts, has_nan
@@ -137,7 +137,9 @@ class Inquiry:
         """With the buffers as they were before the step."""
         # One that ends at its first collective would leave the shards in disorder.
         if self.is_sharded and not self.has_all_ranks():
-            run = _refuse
+            run = _refusal("its model is sharded, and the other ranks can't replay it too")
+        elif backward_would_deadlock():
+            run = _refusal("its optimizer runs inside the backward pass, which needs torch 2.11")
         with self.record.buffers.rewound():
             replayed = replay(run, history=self.history, ranks=self.ranks, **options)
         for module in self.modules() if self.is_sharded else []:
@@ -307,8 +309,11 @@ def _how_to_find(step: int | None) -> str:
     )
 
 
-def _refuse() -> list[Tensor]:
-    raise Unavailable("its model is sharded, and the other ranks can't replay it too")
+def _refusal(reason: str) -> Callable[[], list[Tensor]]:
+    def refuse() -> list[Tensor]:
+        raise Unavailable(reason)
+
+    return refuse
 
 
 def _is_at_same_line(one: Diagnosis | None, other: Diagnosis) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..rules import domains
-from ..torch_internals import is_in_backward, strided_parts
+from ..torch_internals import is_in_backward, leaves_memory_unfilled, strided_parts
 from ..values import (
     as_floats,
     bad_elements,
@@ -265,7 +265,8 @@ class Provenance:
 
 def _is_real(origin: Origin) -> bool:
     """Whether this may be a fault, unlike a constant or memory that is yet to be filled."""
-    return not (origin.is_deliberate or origin.is_remote or "empty" in origin.site.kernel)
+    is_garbage = leaves_memory_unfilled(origin.site.kernel)
+    return not (origin.is_deliberate or origin.is_remote or is_garbage)
 
 
 def _is_stand_in(origin: Origin) -> bool:

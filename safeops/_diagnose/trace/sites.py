@@ -13,7 +13,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..rerun.state import Rollback
-from ..torch_internals import BACKWARD_CALL, MODULE_CALL, is_built, running_node, strided_parts
+from ..torch_internals import (
+    BACKWARD_CALL,
+    MODULE_CALL,
+    is_built,
+    leaves_memory_unfilled,
+    running_node,
+    strided_parts,
+)
 from ..values import tensors_in
 from .callsite import (
     Callsite,
@@ -105,7 +112,8 @@ class Sites:
         if not (in_user_code or in_checkpoint):
             # Memory that is yet to be filled, as for a collective, is not the node's own result.
             return forward._replace(
-                phase="backward", kernel=kernel if "empty" in kernel else forward.kernel
+                phase="backward",
+                kernel=kernel if leaves_memory_unfilled(kernel) else forward.kernel,
             )
         if not in_user_code:
             site = site._replace(callsite=forward.callsite, caller=forward.caller)
