@@ -257,6 +257,7 @@ def test_pickles_of_later_releases_load_and_print(release):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="no dispatch mode can run it")
 def test_flex_attention(monkeypatch):
     from torch.nn.attention import flex_attention as flex
 

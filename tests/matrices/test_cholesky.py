@@ -82,6 +82,7 @@ def test_a_matrix_gets_the_same_shift_alone_in_a_batch_and_unread(monkeypatch):
     assert_identical(so.safe_cholesky(batch, return_jitter=True), together)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="backward computes the factor again")
 @pytest.mark.parametrize("function", [so.safe_cholesky, so.psd_logdet])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_healthy_matrix_is_factorised_once(function, compiled, device, monkeypatch):

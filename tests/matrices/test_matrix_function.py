@@ -134,6 +134,8 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_under_a_transform(name):
+    if name in ("checkpoint", "compile") and torch.__version__ < "2.11":
+        pytest.skip("torch.func refuses to run there")
     weights = torch.randn(3, 3, dtype=torch.float64)
     got = TRANSFORMS[name](lambda a: (so.matrix_function(a, so.safe_exp) * weights).sum())
     want = scipy.linalg.expm_frechet(TIED[1].numpy(), (weights + weights.T).numpy() / 2)[1]
@@ -142,6 +144,8 @@ def test_under_a_transform(name):
 
 @pytest.mark.parametrize("ship", [formats.fx, formats.trace, formats.export])
 def test_a_shipped_model_keeps_the_value(ship):
+    if ship is formats.export and torch.__version__ < "2.11":
+        pytest.skip("a strict export can't hold torch.func")
     shipped = ship(lambda a: so.matrix_function(a, torch.exp), (TIED,))
     np.testing.assert_allclose(shipped(TIED.repeat(2, 1, 1))[3], scipy.linalg.expm(TIED[1].numpy()))
 
