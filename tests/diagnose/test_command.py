@@ -112,7 +112,9 @@ def test_skip_save_and_no_verify(run, script):
     saved = script.with_name("step.pt")
     status, _, printed = run("--skip", "--save", saved, "--no-verify", script, 1)
     assert (status, printed.count("fix (not tried)"), saved.exists()) == (0, 1, True)
-    assert printed.endswith(f"{saved}, for torch.load\nsafeops: checked 4 updates, skipped 2\n")
+    assert printed.endswith(
+        f"saved in {saved}, for torch.load\nsafeops: checked 4 updates, skipped 2\n"
+    )
 
 
 def test_a_healthy_program_is_left_alone(run, script):

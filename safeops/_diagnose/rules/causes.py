@@ -7,6 +7,7 @@ import torch
 
 from ..rerun.limits import limit_of_element
 from ..rerun.replay import Replay, if_possible
+from ..torch_internals import leaves_memory_unfilled
 from ..trace.evidence import dtype_name, number
 from ..trace.ledger import Origin
 from ..trace.lineage import Call, Lineage, Ref
@@ -50,7 +51,7 @@ def judge(origin: Origin, lineage: Lineage, loss_is_finite: bool) -> list[Verdic
             return [verdict]
         if site.phase == "input":
             return [verdict]
-    if "empty" in site.kernel:
+    if leaves_memory_unfilled(site.kernel):
         return [Verdict(Kind.UNINITIALISED, "this memory is read before it is written")]
     if is_written:
         return [Verdict(Kind.WRITTEN_NAN, "this line is given NaN as a Python number")]

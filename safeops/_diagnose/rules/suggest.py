@@ -104,13 +104,12 @@ def _matches(rule: Rule, verdict: Verdict, site: Site) -> Iterator[tuple[str | N
             found = root and match(formula, root)
             if not (found and all(map(_is_editable, found.calls))):
                 continue
-            if (rule.reaches_back or needed <= set(found.calls)) and _has_one_reduction(
-                found, rule
-            ):
+            covers_the_fault = rule.reaches_back or needed <= set(found.calls)
+            if covers_the_fault and _reductions_fit(found, rule):
                 yield formula, found
 
 
-def _has_one_reduction(found: Match, rule: Rule) -> bool:
+def _reductions_fit(found: Match, rule: Rule) -> bool:
     """Whether the formula's reductions are all over the same axes, in a norm that the fix has.
 
     `mask.sum()` is not if the mask is broadcast. At 0/0 no value can show such a difference.
